@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := roboshard pipeline loaders train jobs tests benchmarks examples
+
+.PHONY: install demo test lint bench peers
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "roboshard needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/roboshard demo
+
+lint: install
+	$(BIN)/ruff check $(SOURCES)
+	$(BIN)/ruff format --check $(SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+# LeRobot and Lance, which need other versions of Python, torch and PyAV than roboshard does.
+peers: .venv-peers/installed
+
+.venv-peers/installed: benchmarks/peers/install
+	benchmarks/peers/install .venv-peers
+	touch $@
+
+bench: install peers
+	$(BIN)/python -m benchmarks $(ONLY)

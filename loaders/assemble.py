@@ -1,0 +1,175 @@
+"""From sample numbers to a batch: the reads that it takes, then its arrays."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from loaders.mixture import Mixture
+from loaders.reads import Bytes, Decoder, Part, Read, join
+from roboshard import chunking
+from roboshard.chunking import Ints, Mask
+from roboshard.codecs import CODECS
+from roboshard.normalization import padded
+from roboshard.npy import Array
+
+Batch = dict[str, Any]
+
+_SIDES = re.compile(r"\b(left|right)(?=(most|wards?)?\b)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Request:
+    datasets: Ints
+    samples: Ints
+    mirrored: Mask | None = None
+
+
+def swap_sides(instruction: str) -> str:
+    def other(match: re.Match[str]) -> str:
+        word = "right" if match[0].lower() == "left" else "left"
+        return word.upper() if match[0].isupper() else word.title() if match[0][0].isupper() else word
+
+    return _SIDES.sub(other, instruction)
+
+
+def pictures(mixture: Mixture, count: int, memory: Bytes) -> Batch:
+    """The batch's pictures as views of the memory that they were read into: channels first in shape, last in memory."""
+    steps = memory[: count * mixture.sample_bytes].reshape(count * (1 + mixture.history), *mixture.picture_shape)
+    steps = steps.transpose(0, 1, 4, 2, 3)
+    if not mixture.history:
+        return {"image": steps}
+    return {"image": steps[:count], "image_history": steps[count:].reshape(count, mixture.history, *steps.shape[1:])}
+
+
+@cache
+def _decoder(codec: str) -> Decoder | None:
+    return None if codec == "raw" else CODECS[codec]().decode
+
+
+class Assembly:
+    """One batch in the making. Do its `reads`, which fill `memory` with its pictures, then `finish`."""
+
+    def __init__(self, mixture: Mixture, request: Request, memory: Bytes) -> None:
+        self._mixture, self._request = mixture, request
+        self._shares = [
+            _Share(mixture, dataset, request, memory) for dataset in dict.fromkeys(request.datasets.tolist())
+        ]
+        self.reads = [read for share in self._shares for read in share.reads]
+
+    def finish(self) -> Batch:
+        """Everything but the pictures."""
+        count = len(self._request.samples)
+        parts = [share.finish() for share in self._shares]
+        batch = parts[0]
+        if len(parts) > 1:
+            back = np.argsort(np.concatenate([share.places for share in self._shares]))
+            for key, first in batch.items():
+                if isinstance(first, list):
+                    joined = [text for part in parts for text in part[key]]
+                    batch[key] = [joined[place] for place in back]
+                else:
+                    batch[key] = np.concatenate([part[key] for part in parts])[back]
+        return batch | {"dataset_index": self._request.datasets.copy(), "sample_mask": np.ones(count, bool)}
+
+
+class _Share:
+    """The samples of a batch that come from one dataset."""
+
+    def __init__(self, mixture: Mixture, dataset: int, request: Request, memory: Bytes) -> None:
+        self._mixture, self._view = mixture, mixture.views[dataset]
+        self.places = np.flatnonzero(request.datasets == dataset)
+        self._mirrored = None if request.mirrored is None else request.mirrored[self.places]
+        self._rows = self._view.selection.rows(request.samples[self.places])
+        self._entries = entries = self._view.version.index.take(self._rows)
+        self._numbers = np.empty((len(entries), -(-int(entries["length"][:, -1].max()) // 8) * 8), np.uint8)
+        steps = self.places  # of `memory`
+        if history := mixture.history:
+            first = self._view.bounds(self._rows)[0]
+            self._past, self._past_is_pad = chunking.past(self._rows, first, history, self._view.stride)
+            entries = np.concatenate([entries, self._view.version.index.take(self._past.ravel())])
+            earlier = len(request.samples) + self.places[:, None] * history + np.arange(history)
+            steps = np.concatenate([steps, earlier.ravel()])
+        self._cameras = mixture.cameras[dataset]
+        self.reads = self._plan(entries, steps.tolist(), memory)
+
+    def _plan(self, entries: Array, steps: list[int], memory: Bytes) -> list[Read]:
+        version, slots = self._view.version, len(self._mixture.slots)
+        shards, decode = version.manifest.shards, _decoder(version.manifest.codec)
+        size = math.prod(self._mixture.picture_shape[1:])
+        filled = sorted(self._cameras.items(), key=lambda pair: pair[1])
+        offsets, lengths, checksums = (entries[field].tolist() for field in ("offset", "length", "xxh3"))
+        numbers = entries["shard"].tolist()
+        parts: list[tuple[str, Part]] = []
+        for entry in np.lexsort((entries["offset"][:, -1], entries["shard"])).tolist():
+            path, offset, length, checksum = (
+                shards[numbers[entry]].path,
+                offsets[entry],
+                lengths[entry],
+                checksums[entry],
+            )
+            base = steps[entry] * slots * size
+            if len(filled) < slots or 0 in length:
+                memory[base : base + slots * size] = 0
+            for slot, camera in filled:
+                if length[camera]:
+                    target = memory[base + slot * size : base + (slot + 1) * size]
+                    parts.append((path, (offset[camera], length[camera], checksum[camera], target, decode)))
+            if entry < len(self._numbers):
+                parts.append((path, (offset[-1], length[-1], checksum[-1], self._numbers[entry, : length[-1]], None)))
+        return join(version.storage, parts)
+
+    def finish(self) -> Batch:
+        mixture, view, entries, count = self._mixture, self._view, self._entries, len(self._entries)
+        arrays = view.numbers.unpack(self._numbers) if view.as_stored else self._from_tracks()
+        instructions = view.numbers.instructions(self._numbers, entries["length"][:, -1].tolist())
+        if self._mirrored is not None:
+            instructions = [swap_sides(t) if flip else t for t, flip in zip(instructions, self._mirrored, strict=True)]
+        image_mask = np.zeros((count, len(mixture.slots)), bool)
+        for slot, camera in self._cameras.items():
+            image_mask[:, slot] = entries["length"][:, camera] > 0
+        batch: Batch = {
+            "image_mask": image_mask,
+            "state": padded(arrays["state"], mixture.state_dim),
+            "raw_state": padded(arrays["raw_state"], mixture.state_dim),
+            "state_mask": padded(np.ones(arrays["state"].shape, bool), mixture.state_dim),
+            "action": padded(arrays["action_chunk"][:, 0], mixture.action_dim),
+            "raw_action": padded(arrays["raw_action"], mixture.action_dim),
+            "action_mask": padded(np.ones(arrays["raw_action"].shape, bool), mixture.action_dim),
+            "action_chunk": padded(arrays["action_chunk"], mixture.action_dim),
+            "action_is_pad": arrays["action_is_pad"].copy(),
+            "instruction": instructions,
+            "dataset_name": [view.version.name] * count,
+            "episode_index": view.version.episodes["number"][entries["episode"]],
+            "frame_index": entries["frame"].astype(np.int64),
+        }
+        if mixture.history:
+            states = view.state.statistics.normalize(self._mirror(view.state.take(self._past), 0))
+            batch |= {"state_history": padded(states, mixture.state_dim), "history_is_pad": self._past_is_pad}
+        for name in mixture.extra:
+            values = view.version.track(name).take(self._rows)
+            batch[name] = values[:, 0] if values.shape[1] == 1 else values
+        return batch
+
+    def _mirror(self, raw: Array, vector: int) -> Array:
+        """Flip signs before normalizing, since a dimension's mean is rarely its mirror line."""
+        if self._view.mirrored and self._mirrored is not None:
+            flipped = raw[self._mirrored]
+            flipped[..., self._view.mirrored[vector]] *= -1
+            raw[self._mirrored] = flipped
+        return raw
+
+    def _from_tracks(self) -> dict[str, Array]:
+        view = self._view
+        chunks, is_pad = view.raw_chunks(self._rows)
+        states, chunks = self._mirror(view.state.take(self._rows), 0), self._mirror(chunks, 1)
+        return {
+            "state": view.state.statistics.normalize(states),
+            "raw_state": states,
+            "action_chunk": view.action.statistics.normalize(view.from_state(chunks, states)),
+            "action_is_pad": is_pad,
+            "raw_action": chunks[:, 0],
+        }

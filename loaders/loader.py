@@ -1,0 +1,177 @@
+"""ShardLoader."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from loaders import ranks
+from loaders.assemble import Batch, Request
+from loaders.delivery import Delivery, OutputOptions
+from loaders.mixture import Mixture, open_mixture
+from loaders.options import OrderOptions, ReadOptions, ViewOptions
+from loaders.order import Order, apportion
+from loaders.permutation import derive_key
+from loaders.reading import Reading
+from loaders.schedule import Schedule, Step
+from roboshard import settings
+from roboshard.chunking import Mask
+from roboshard.errors import ConfigError
+
+STATE_FORMAT = 1
+
+
+class ShardLoader(Reading):
+    """Batches from one version, or from a mixture `{ref: weight}`. Each `for` over it is one epoch.
+
+    docs/loading.md lists the options. The order depends on the versions, the weights, the seed and the epoch, and not
+    on the world size, the batch size or where the store is.
+    """
+
+    def __init__(
+        self,
+        ref: object,
+        batch_size: int,
+        *,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        settings.refuse_unknown(
+            "loader option",
+            options,
+            [*settings.keys(ViewOptions, OrderOptions, ReadOptions, OutputOptions), "drop_last", "rank", "world_size"],
+        )
+        view, order = settings.parse(ViewOptions, options), settings.parse(OrderOptions, options)
+        output = settings.parse(OutputOptions, options)
+        self.batch_size = settings.integer(1)("batch_size", batch_size)
+        self.rank, self.world_size = ranks.find_rank(rank, world_size)
+        super().__init__(open_mixture(ref, view, output.augment), settings.parse(ReadOptions, options))
+        self._augment, self._deliver = output.augment, Delivery(self._mixture, output)
+        self._inputs = _order_inputs(self._mixture, view, order)
+        ranks.check_agreement(self.rank, self.world_size, json.dumps(self._inputs | {"batch_size": self.batch_size}))
+        self._key = derive_key(self._inputs["ids"], self._inputs["weights"], order.seed)
+        quotas = _quotas(self._mixture, view.split, self._inputs["weights"], order.samples_per_epoch)
+        sizes = tuple(len(view.selection) for view in self._mixture.views)
+        self._schedule = Schedule(
+            Order(sizes, quotas, self._key if order.shuffle else None, order.run_length),
+            self.batch_size,
+            self.world_size,
+            self.rank,
+            settings.boolean("drop_last", drop_last),
+        )
+        if not len(self):
+            step = self.batch_size * self.world_size
+            raise ConfigError(
+                f"An epoch has {sum(quotas)} samples and a step takes {step}, so drop_last leaves nothing."
+            )
+        self._epoch = self._position = 0
+        self._begun = False  # whether a `for` has had its turn at this epoch
+        self._turn = 0  # counts iterations, so that an older one can tell it was replaced
+
+    def __len__(self) -> int:
+        """Steps in a whole epoch."""
+        return self._schedule.count()
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `for` this epoch. A state that was just loaded in the same epoch keeps its position."""
+        if self._begun or epoch != self._epoch:
+            self._seek(settings.integer(0)("epoch", epoch), 0)
+
+    def _seek(self, epoch: int, position: int) -> None:
+        self._epoch, self._position, self._begun = epoch, position, False
+        self._turn += 1
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._seek(*((self._epoch + 1, 0) if self._begun else (self._epoch, self._position)))
+        self._begun, turn = True, self._turn
+        key, augment = derive_key(self._key, "augment", self._epoch), self._augment
+
+        def requests() -> Iterator[tuple[tuple[Step, Mask | None], Request]]:
+            for step in self._schedule.steps(self._epoch, self._position):
+                mirrored = augment.mirrored(key, step.positions) if augment else None
+                yield (step, mirrored), Request(step.datasets, step.samples, mirrored)
+
+        helper = self._helper(self.batch_size, self._schedule.order.run_length)
+        try:
+            for (step, mirrored), batch in helper.batches(requests()):
+                batch["sample_mask"] = step.real
+                batch = self._deliver(batch, key, step.positions, mirrored)
+                self._position = step.end
+                yield batch
+                del batch  # or it would keep its shared memory through the next wait
+                if turn != self._turn:
+                    raise RuntimeError("This iteration is over: the loader was closed, moved or iterated again.")
+        except (Exception, KeyboardInterrupt):
+            if turn == self._turn:
+                self._begun = False  # another `for` takes up at the batch that failed
+            raise
+        self._seek(self._epoch + 1, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON, the same on every rank: what fixes the order, and how much of it was delivered."""
+        return {
+            "format": STATE_FORMAT,
+            **json.loads(json.dumps(self._inputs)),
+            "epoch": self._epoch,
+            "position": self._position,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `for` go on from a state, which may come from any world size and batch size."""
+        if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
+            raise ConfigError("This is not the state of a ShardLoader.")
+        if state["format"] > STATE_FORMAT:
+            raise ConfigError(f"The state has format {state['format']}, and this roboshard reads up to {STATE_FORMAT}.")
+        for name, value in self._inputs.items():
+            if state.get(name) != value:
+                hint = " Other episodes or steps are selected." if name == "selection" else ""
+                raise ConfigError(
+                    f"The state was saved with {name} {state.get(name)}, and this loader has {value}.{hint}"
+                )
+        epoch = settings.integer(0)("The state's epoch", state.get("epoch"))
+        self._seek(epoch, settings.integer(0, len(self._schedule.order))("The state's position", state.get("position")))
+
+    def close(self) -> None:
+        """Stop the helper process. Batches stay valid, and iterating again starts another."""
+        self._turn += 1
+        super().close()
+
+
+def _order_inputs(mixture: Mixture, view: ViewOptions, order: OrderOptions) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    for selection in (view.selection for view in mixture.views):
+        for array in (selection.starts, selection.lengths, selection.counts, selection.moving):
+            digest.update(b"|" if array is None else array.data)
+    return {
+        "ids": [view.version.id for view in mixture.views],
+        "weights": [float(f"{weight / sum(mixture.weights):.12g}") for weight in mixture.weights],
+        "split": view.split,
+        **asdict(order),
+        "selection": digest.hexdigest()[:16],
+    }
+
+
+def _quotas(mixture: Mixture, split: str, weights: Sequence[float], samples_per_epoch: int | None) -> tuple[int, ...]:
+    """How many samples an epoch takes from each dataset."""
+    sizes = tuple(len(part.selection) for part in mixture.views)
+    weights = sizes if split == "val" else weights
+    for part, size, weight in zip(mixture.views, sizes, weights, strict=True):
+        if not size and (weight or not any(sizes)):
+            raise ConfigError(f"{part.aliases[0]} has no {split} samples, with the options given.")
+    if split == "val":
+        return sizes
+    total = samples_per_epoch or sum(size for size, weight in zip(sizes, weights, strict=True) if weight)
+    quotas = apportion(total, weights)
+    for part, quota, weight in zip(mixture.views, quotas, weights, strict=True):
+        if weight and not quota:
+            raise ConfigError(
+                f"{part.aliases[0]} would get none of an epoch's {total} samples. Raise samples_per_epoch."
+            )
+    return quotas

@@ -1,0 +1,154 @@
+"""One or more views brought to a common shape, so that their samples can share a batch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+
+from loaders.augment import Augment
+from loaders.options import PerDataset, ViewOptions
+from loaders.view import View, make_relative, open_view
+from roboshard import settings
+from roboshard.errors import ConfigError, suggest
+from roboshard.geometry import Size
+from roboshard.manifest import Camera
+from roboshard.store import open_version
+
+BATCH_KEYS = (
+    *("image", "image_mask", "state", "raw_state", "state_mask", "action", "raw_action", "action_mask"),
+    *("action_chunk", "action_is_pad", "instruction", "dataset_name", "episode_index", "frame_index"),
+    *("dataset_index", "sample_mask", "image_history", "state_history", "history_is_pad"),
+)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    views: tuple[View, ...]
+    weights: tuple[float, ...]
+    slots: tuple[str, ...]  # the batch's cameras
+    cameras: tuple[dict[int, int], ...]  # for each view, its camera in each slot that it fills
+    size: Size
+    state_dim: int
+    action_dim: int
+    history: int
+    extra: tuple[str, ...]
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int, int]:
+        """Of one step's pictures, as they lie in memory."""
+        return (len(self.slots), *self.size, 3)
+
+    @property
+    def sample_bytes(self) -> int:
+        return (1 + self.history) * math.prod(self.picture_shape)
+
+    def fetch_tables(self) -> None:
+        """Bring the tables that batches need to this machine, before any other process looks for them."""
+        for view in self.views:
+            needed = ["state", "action"] * (not view.as_stored) + ["state"] * bool(self.history) + list(self.extra)
+            for name in needed:
+                view.version.track(name)
+            len(view.version.index)
+
+
+def open_mixture(references: object, options: ViewOptions, augment: Augment | None = None) -> Mixture:
+    given = references if isinstance(references, Mapping) else {references: 1}
+    if isinstance(references, list | tuple) or not given:
+        raise ConfigError("Give one reference, or several with their weights: {ref: weight, ...}.")
+    weights = tuple(settings.real(0)(f"The weight of {reference}", weight) for reference, weight in given.items())
+    if not any(weights):
+        raise ConfigError("At least one weight must be above 0.")
+    views = [open_view(open_version(reference), str(reference), options) for reference in given]
+    for name, values in _per_dataset(options, augment):
+        settings.refuse_unknown(f"dataset for {name}=", values.named, {a: 0 for view in views for a in view.aliases})
+    if len({view.chunk for view in views}) > 1:
+        raise ConfigError(f"The datasets have chunks of {[view.chunk for view in views]} steps. Pass chunk=.")
+    state_dim, views = _common_width("state", views, options.state_dim, options.truncate)
+    action_dim, views = _common_width("action", views, options.action_dim, options.truncate)
+    views = [_with_mirror(make_relative(view, view.option(options.relative)), augment) for view in views]
+    slots, cameras = _fill_slots(views, options)
+    _check_extra(views, options.extra)
+    size = _common_size(views, cameras)
+    mixture = Mixture(
+        tuple(views), weights, slots, cameras, size, state_dim, action_dim, options.history, options.extra
+    )
+    mixture.fetch_tables()
+    return mixture
+
+
+def _per_dataset(options: ViewOptions, augment: Augment | None) -> Iterator[tuple[str, PerDataset[object]]]:
+    named = [(entry.name, getattr(options, entry.name)) for entry in fields(options)]
+    named += [("cameras", names) for names in (options.cameras or {}).values()]
+    named += augment.signs().items() if augment else ()
+    return ((name, value) for name, value in named if isinstance(value, PerDataset))
+
+
+def _common_width(track: str, views: list[View], wanted: int | None, truncate: bool) -> tuple[int, list[View]]:
+    widest = max(views, key=lambda view: getattr(view, track).statistics.width)
+    most = getattr(widest, track).statistics.width
+    if wanted is None or wanted >= most:
+        return most if wanted is None else wanted, views
+    if not truncate:
+        found = f"The {track} of {widest.version.name} has {most} dimensions, and {track}_dim is {wanted}"
+        raise ConfigError(f"{found}. Raise it, or set truncate to true to drop the last {most - wanted}.")
+    return wanted, [replace(view, **{track: getattr(view, track).narrowed(wanted)}) for view in views]
+
+
+def _with_mirror(view: View, augment: Augment | None) -> View:
+    if not augment or not augment.mirror:
+        return view
+    flipped = []
+    for (option, signs), vector in zip(augment.signs().items(), (view.state, view.action), strict=True):
+        dimensions = view.option(signs)
+        if dimensions is None and vector.statistics.width:
+            found = f"A mirrored picture needs a mirrored {vector.track}"
+            raise ConfigError(f"{found}: give {option}, the dimensions of {view.version.name} that change sign, or [].")
+        flipped.append(vector.positions(option, dimensions or ()))
+    return replace(view, mirrored=(flipped[0], flipped[1]))
+
+
+def _find_camera(cameras: tuple[Camera, ...], names: tuple[str, ...]) -> int | None:
+    matches = (place for name in names for place, camera in enumerate(cameras) if name in (camera.name, camera.key))
+    return next(matches, None)
+
+
+def _fill_slots(views: list[View], options: ViewOptions) -> tuple[tuple[str, ...], tuple[dict[int, int], ...]]:
+    known = list(dict.fromkeys(camera.name for view in views for camera in view.version.manifest.cameras))
+    slots = {name: PerDataset((name,), {}) for name in known} if options.cameras is None else options.cameras
+    filled: tuple[dict[int, int], ...] = tuple({} for _ in views)
+    for slot, (label, names) in enumerate(slots.items()):
+        for view, own in zip(views, filled, strict=True):
+            cameras, wanted = view.version.manifest.cameras, view.option(names) or ()
+            camera = _find_camera(cameras, wanted)
+            if camera is not None:
+                own[slot] = camera
+            elif wanted and names.common is None:
+                found = f"{view.version.name} has no camera {wanted[0]!r} for the slot {label!r}."
+                raise ConfigError(f"{found} {suggest(wanted[0], (camera.name for camera in cameras))}")
+        if names.common and not any(slot in own for own in filled):
+            raise ConfigError(f"There is no camera {names.common[0]!r}. {suggest(names.common[0], known)}")
+    return tuple(slots), filled
+
+
+def _common_size(views: list[View], filled: tuple[dict[int, int], ...]) -> Size:
+    sizes = {}
+    for view, own in zip(views, filled, strict=True):
+        for camera in (view.version.manifest.cameras[place] for place in own.values()):
+            sizes[camera.height, camera.width] = (
+                f"{camera.name} of {view.version.name} is {camera.height}x{camera.width}"
+            )
+    if len(sizes) > 1:
+        found = f"A batch has one picture size, but {' and '.join(sizes.values())}"
+        raise ConfigError(f"{found}. Build with one --image-size, or choose with cameras=.")
+    return next(iter(sizes), (0, 0))
+
+
+def _check_extra(views: list[View], extra: tuple[str, ...]) -> None:
+    for name in extra:
+        if name in BATCH_KEYS:
+            raise ConfigError(f"extra= cannot add {name!r}: batches already have that key.")
+        for view in views:
+            kept = [track for track in view.version.manifest.tracks if track not in BATCH_KEYS]
+            if name not in kept:
+                raise ConfigError(f"{view.version.name} has no track {name!r}; --extra adds one. {suggest(name, kept)}")
+        if len({view.version.track(name).shape[1:] for view in views}) > 1:
+            raise ConfigError(f"The track {name!r} has different widths in the datasets.")

@@ -1,0 +1,121 @@
+"""The loader's keyword arguments, in groups. docs/loading.md explains each."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from roboshard import settings
+from roboshard.errors import ConfigError
+from roboshard.manifest import MAX_CHUNK, MAX_WIDTH, SPLITS
+from roboshard.normalization import METHODS, Method
+from roboshard.settings import Parser, Ranges, boolean, choice, integer, real, setting
+
+T = TypeVar("T")
+
+Adapter = Callable[[Any, str], Any]  # (vector, dataset name) -> vector
+Dimensions = tuple[int | str, ...]  # by position or by name
+
+IDLE = 0.01  # standard deviations a step
+
+
+@dataclass(frozen=True)
+class PerDataset(Generic[T]):
+    """One value for all datasets, or values by a dataset's name or reference."""
+
+    common: T | None
+    named: dict[str, T]
+
+    def get(self, *aliases: str) -> T | None:
+        return next((self.named[alias] for alias in aliases if alias in self.named), self.common)
+
+
+def per_dataset(parse: Parser[T]) -> Parser[PerDataset[T]]:
+    def parse_each(name: str, value: Any) -> PerDataset[T]:
+        if isinstance(value, Mapping) and not any(isinstance(key, int) for key in value):
+            return PerDataset(None, {str(key): parse(name, entry) for key, entry in value.items()})
+        return PerDataset(parse(name, value), {})
+
+    return parse_each
+
+
+def dimensions(name: str, value: Any) -> Dimensions:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise ConfigError(f"{name} must be a list of dimensions, by position or name, not {value!r}.")
+    return tuple(item if isinstance(item, str) else integer(0, MAX_WIDTH)(name, item) for item in value)
+
+
+def _relative(name: str, value: Any) -> bool | dict[int | str, int | str]:
+    if isinstance(value, bool):
+        return value
+    pairs = (list(value), list(value.values())) if isinstance(value, Mapping) else (value, value)
+    return dict(zip(*(dimensions(name, side) for side in pairs), strict=True))
+
+
+def _slots(name: str, value: Any) -> dict[str, PerDataset[tuple[str, ...]]]:
+    """For each camera slot, the names that may fill it."""
+    if not isinstance(value, Mapping):
+        value = {camera: [camera] for camera in settings.names(name, value)}
+    return {settings.text(name, slot): per_dataset(settings.names)(name, names) for slot, names in value.items()}
+
+
+def _idle(name: str, value: Any) -> float | None:
+    return (IDLE if value else None) if isinstance(value, bool) else real(0)(name, value)
+
+
+def _callable(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise ConfigError(f"{name} must be a function (vector, dataset_name) -> vector, not {value!r}.")
+    return value
+
+
+def _byte_count(name: str, value: Any) -> int:
+    match = (
+        re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)(i?)b?\s*", value, re.IGNORECASE) if isinstance(value, str) else None
+    )
+    if match:
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2].lower() or " "))
+    return int(real(0)(f"{name}, in bytes or like '200GB',", value))
+
+
+@dataclass(frozen=True)
+class ViewOptions:
+    """Which samples there are, and what each holds."""
+
+    split: str = setting("train", choice(*SPLITS, "all"))
+    episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
+    drop_idle: float | None = setting(None, _idle)
+    max_steps_per_episode: int | None = setting(None, integer(1))
+    cameras: dict[str, PerDataset[tuple[str, ...]]] | None = setting(None, _slots)
+    chunk: int | None = setting(None, integer(1, MAX_CHUNK))
+    history: int = setting(0, integer(0, MAX_CHUNK))
+    stride: PerDataset[int] | None = setting(None, per_dataset(integer(1, 1_000_000)))
+    normalize: Method | None = setting(None, choice(*METHODS))
+    normalize_state: Method | None = setting(None, choice(*METHODS))
+    relative: PerDataset[bool | dict[int | str, int | str]] | None = setting(None, per_dataset(_relative))
+    state_dim: int | None = setting(None, integer(0, MAX_WIDTH))
+    action_dim: int | None = setting(None, integer(1, MAX_WIDTH))
+    truncate: bool = setting(False, boolean)
+    state_adapter: Adapter | None = setting(None, _callable)
+    action_adapter: Adapter | None = setting(None, _callable)
+    extra: tuple[str, ...] = setting((), settings.names)
+
+
+@dataclass(frozen=True)
+class OrderOptions:
+    shuffle: bool = setting(True, boolean)
+    seed: int = setting(0, integer(-(2**63), 2**64))
+    samples_per_epoch: int | None = setting(None, integer(1))
+    run_length: int = setting(1, integer(1, 4096))
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How bytes are fetched. None of these changes a batch."""
+
+    direct_io: bool | None = setting(None, boolean)
+    num_workers: int | None = setting(None, integer(1, 256))
+    in_flight: int = setting(256, integer(1, 4096))
+    deadline: float | None = setting(None, real(0.001))
+    cache_dir: str | None = setting(None, settings.text)
+    cache_limit: int | None = setting(None, _byte_count)

@@ -1,0 +1,49 @@
+"""Making batches in this process, from whichever storage each dataset is on."""
+
+import resource
+
+from loaders.assemble import Assembly, Batch, Request
+from loaders.cache import RangeCache
+from loaders.disk import DiskReader
+from loaders.mixture import Mixture
+from loaders.options import ReadOptions
+from loaders.reads import Bytes
+from roboshard.machine import available_memory
+from roboshard.storage import LocalStorage
+
+
+def is_remote(mixture: Mixture) -> bool:
+    return not all(isinstance(view.version.storage, LocalStorage) for view in mixture.views)
+
+
+def wants_direct_io(mixture: Mixture, options: ReadOptions) -> bool:
+    """Data that the page cache cannot keep is read three times as fast without it."""
+    if options.direct_io is not None:
+        return options.direct_io
+    local = (view.version for view in mixture.views if isinstance(view.version.storage, LocalStorage))
+    return sum(shard.size for version in local for shard in version.manifest.shards) > available_memory() // 2
+
+
+class BatchReader:
+    """Safe for several threads."""
+
+    def __init__(self, mixture: Mixture, options: ReadOptions, spread: int = 1) -> None:
+        self._mixture = mixture
+        most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._disk = DiskReader(wants_direct_io(mixture, options), most_open, spread)
+        self.close = self._disk.close
+        if is_remote(mixture):
+            from loaders.network import NetworkReader  # obstore and asyncio would slow every local start
+
+            cache = RangeCache(options.cache_dir, options.cache_limit) if options.cache_dir else None
+            self._network = NetworkReader(options.in_flight, options.deadline, cache)
+
+    def read(self, request: Request, memory: Bytes) -> Batch:
+        """Put the batch's pictures into `memory`, and return the rest of it."""
+        assembly = Assembly(self._mixture, request, memory)
+        local = [read for read in assembly.reads if type(read.storage) is LocalStorage]
+        if local:
+            self._disk.read_all(local)
+        if len(local) < len(assembly.reads):
+            self._network.read_all([read for read in assembly.reads if type(read.storage) is not LocalStorage])
+        return assembly.finish()

@@ -1,0 +1,71 @@
+"""What ShardLoader and ShardDataset share: a description of their data, and a helper process when they need one."""
+
+from typing import Any, Self
+
+from loaders.mixture import Mixture
+from loaders.options import ReadOptions
+from loaders.prefetch import Prefetcher
+from loaders.preprocessor import Preprocessor
+from roboshard.errors import ConfigError, suggest
+
+
+class Reading:
+    def __init__(self, mixture: Mixture, options: ReadOptions) -> None:
+        if options.cache_limit is not None and not options.cache_dir:
+            raise ConfigError("cache_limit needs a cache_dir.")
+        self._mixture, self._read_options = mixture, options
+        self._prefetcher: Prefetcher | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prefetcher": None}
+
+    @property
+    def refs(self) -> list[str]:
+        """STORE@ID of each dataset: what to write down, to be able to say which data a run saw."""
+        return [str(view.version) for view in self._mixture.views]
+
+    @property
+    def cameras(self) -> list[str]:
+        """The names along a batch's camera axis."""
+        return list(self._mixture.slots)
+
+    def preprocessor(self, dataset: int | str | None = None) -> Preprocessor:
+        """What a robot needs to see as a policy saw. In a mixture, say for which dataset, by position or name."""
+        mixture = self._mixture
+        names = [view.version.name for view in mixture.views]
+        places = [p for p, view in enumerate(mixture.views) if dataset in (None, p, *view.aliases)]
+        if len(places) != 1:
+            raise ConfigError(f"Name one dataset, or give its position. {suggest(str(dataset), names)}")
+        view, filled = mixture.views[places[0]], mixture.cameras[places[0]]
+        stored = view.version.manifest.cameras
+        return Preprocessor(
+            version=view.version.id,
+            cameras={
+                slot: (stored[filled[place]].name, stored[filled[place]].key) if place in filled else ()
+                for place, slot in enumerate(mixture.slots)
+            },
+            image_size=mixture.size,
+            resize=view.version.manifest.resize,
+            state=view.state.statistics,
+            action=view.action.statistics,
+            state_dim=mixture.state_dim,
+            action_dim=mixture.action_dim,
+            relative=tuple(zip(*view.relative, strict=True)),
+            fps=view.version.manifest.fps and view.version.manifest.fps / view.stride,
+        )
+
+    def _helper(self, batch_size: int, run_length: int = 1) -> Prefetcher:
+        if not (self._prefetcher and self._prefetcher.usable and self._prefetcher.batch_size >= batch_size):
+            self._prefetcher = Prefetcher(self._mixture, self._read_options, batch_size, run_length)
+        return self._prefetcher
+
+    def close(self) -> None:
+        if self._prefetcher:
+            self._prefetcher.close()
+            self._prefetcher = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

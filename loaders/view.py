@@ -1,0 +1,177 @@
+"""One version as a loader sees it: its samples, and how their numbers are worked out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from loaders.options import Adapter, Dimensions, PerDataset, ViewOptions
+from loaders.selection import Selection, select
+from roboshard import chunking
+from roboshard.chunking import Ints, Mask
+from roboshard.errors import ConfigError, suggest
+from roboshard.manifest import SPLITS
+from roboshard.normalization import Floats, Method, Statistics, measure_all
+from roboshard.sample import NumbersLayout
+from roboshard.version import Version
+
+T = TypeVar("T")
+
+RELATIVE_CHUNKS = 100_000  # evenly spaced, at most, for the statistics of relative actions
+
+
+@dataclass(frozen=True)
+class Vector:
+    """The state or the action."""
+
+    version: Version
+    track: str
+    statistics: Statistics
+    adapted: Floats | None = None  # every row, in place of the track
+
+    def take(self, rows: Ints) -> Floats:
+        """Raw values, (*rows.shape, width)."""
+        values = self.version.track(self.track).take(rows) if self.adapted is None else self.adapted[rows]
+        return values[..., : self.statistics.width]
+
+    def narrowed(self, width: int) -> "Vector":
+        return replace(self, statistics=replace(self.statistics, dimensions=self.statistics.dimensions[:width]))
+
+    def positions(self, option: str, dimensions: Dimensions) -> list[int]:
+        names = self.statistics.names
+        for dimension in dimensions:
+            if dimension not in (names if isinstance(dimension, str) else range(len(names))):
+                found = f"{option}: the {self.track} of {self.version.name} has {len(names)} dimensions, and no {dimension!r}."
+                raise ConfigError(f"{found} {suggest(str(dimension), names)}")
+        return [names.index(dimension) if isinstance(dimension, str) else dimension for dimension in dimensions]
+
+
+@dataclass(frozen=True)
+class View:
+    version: Version
+    aliases: tuple[str, str]  # its reference as given, and its name
+    selection: Selection
+    state: Vector
+    action: Vector
+    chunk: int
+    stride: int
+    relative: tuple[list[int], list[int]] = ([], [])  # action dimensions, and the state's that are taken from them
+    mirrored: tuple[list[int], list[int]] | None = None  # state and action dimensions whose sign a mirror flips
+
+    @cached_property
+    def numbers(self) -> NumbersLayout:
+        manifest = self.version.manifest
+        return NumbersLayout(manifest.state.width, manifest.action.width, manifest.chunk)
+
+    @cached_property
+    def as_stored(self) -> bool:
+        """Whether the shards' own numbers are the right ones. Otherwise they come from the tracks."""
+        manifest = self.version.manifest
+        stored = (manifest.state, manifest.action, manifest.chunk, 1, [], None)
+        wanted = (
+            self.state.statistics,
+            self.action.statistics,
+            self.chunk,
+            self.stride,
+            self.relative[0],
+            self.mirrored,
+        )
+        return wanted == stored and self.state.adapted is None and self.action.adapted is None
+
+    def option(self, values: PerDataset[T] | None) -> T | None:
+        return values.get(*self.aliases) if values else None
+
+    def bounds(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The first and last row of each row's episode."""
+        episodes = self.version.episodes[self.version.index.take(rows)["episode"]]
+        return episodes["start"], episodes["start"] + episodes["length"] - 1
+
+    def raw_chunks(self, rows: Ints) -> tuple[Floats, Mask]:
+        windows, is_pad = chunking.future(rows, self.bounds(rows)[1], self.chunk, self.stride)
+        return self.action.take(windows), is_pad
+
+    def from_state(self, chunks: Floats, states: Floats) -> Floats:
+        """Raw chunks (N, K, A), with the relative dimensions counted from the raw states (N, S)."""
+        if self.relative[0]:
+            chunks = chunks.copy()
+            chunks[:, :, self.relative[0]] -= states[:, None, self.relative[1]]
+        return chunks
+
+
+def open_view(version: Version, reference: str, options: ViewOptions) -> View:
+    aliases, manifest, episodes = (reference, version.name), version.manifest, version.episodes
+    chosen = (
+        np.full(len(episodes), True) if options.split == "all" else episodes["split"] == SPLITS.index(options.split)
+    )
+    if wanted := options.episodes and options.episodes.get(*aliases):
+        if (absent := wanted.unmatched(episodes["number"])).spans:
+            raise ConfigError(f"episodes= names {absent}, which {reference} does not have.")
+        chosen &= wanted.mask(episodes["number"])
+    return View(
+        version,
+        aliases,
+        select(version, chosen, options.drop_idle, options.max_steps_per_episode),
+        _vector(version, "state", options.state_adapter, options.normalize_state or options.normalize),
+        _vector(version, "action", options.action_adapter, options.normalize),
+        options.chunk or manifest.chunk,
+        (options.stride and options.stride.get(*aliases)) or 1,
+    )
+
+
+def _training(version: Version) -> Selection:
+    training = version.episodes["split"] == SPLITS.index("train")
+    if not training.any():
+        raise ConfigError(f"{version} has no training episode to take statistics from.")
+    return select(version, training)
+
+
+def _vector(version: Version, track: str, adapter: Adapter | None, method: Method | None) -> Vector:
+    statistics: Statistics = getattr(version.manifest, track)
+    method = method or statistics.method
+    if adapter is None:
+        return Vector(version, track, statistics.using(method))
+    raw = version.track(track).span(0, len(version.index))
+    first = np.asarray(adapter(raw[0].copy(), version.name))
+    adapted = np.empty((len(raw), first.size), np.float32)
+    for row, vector in enumerate(raw):
+        result = np.asarray(adapter(vector.copy(), version.name), np.float32)
+        if result.shape != (first.size,) or not np.isfinite(result).all():
+            raise ConfigError(
+                f"{track}_adapter gave {result} for {version.name}; it must give finite vectors of one length."
+            )
+        adapted[row] = result
+    training = _training(version)
+    spans = list(zip(training.starts, training.starts + training.lengths, strict=True))
+    names = [f"{track}[{place}]" for place in range(first.size)]
+    measured = measure_all(names, len(training), lambda: (adapted[start:stop] for start, stop in spans))
+    return Vector(version, track, measured.using(method), adapted)
+
+
+def make_relative(view: View, pairs: bool | dict[int | str, int | str] | None) -> View:
+    """Count some action dimensions from the state, and give them statistics of their own."""
+    if not pairs:
+        return view
+    statistics, state_width = view.action.statistics, view.state.statistics.width
+    if pairs is True:
+        if statistics.width != state_width:
+            found = f"{view.version.name} has {statistics.width} action and {state_width} state dimensions"
+            raise ConfigError(f"{found}, so relative=True is unclear. Pair them, as in relative={{0: 0, 1: 1}}.")
+        pairs = {place: place for place in range(state_width)}
+    moved = view.action.positions("relative", tuple(pairs))
+    view = replace(view, relative=(moved, view.state.positions("relative", tuple(pairs.values()))))
+    training = _training(view.version)
+    count = min(len(training), RELATIVE_CHUNKS)
+    rows = training.rows(np.arange(count) * len(training) // count)
+
+    def steps() -> Iterator[Floats]:
+        for part in np.array_split(rows, -(-count // 1024)):
+            chunks, is_pad = view.raw_chunks(part)
+            yield view.from_state(chunks, view.state.take(part))[~is_pad][:, moved]
+
+    total = int(np.minimum((view.bounds(rows)[1] - rows) // view.stride + 1, view.chunk).sum())
+    measured = measure_all([statistics.names[place] for place in moved], total, steps).using(statistics.method)
+    own = dict(zip(moved, measured.dimensions, strict=True))
+    dimensions = tuple(own.get(place, dimension) for place, dimension in enumerate(statistics.dimensions))
+    return replace(view, action=replace(view.action, statistics=replace(statistics, dimensions=dimensions)))

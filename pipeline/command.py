@@ -1,0 +1,48 @@
+"""`roboshard build`, and the same command as a Ray job."""
+
+import argparse
+import os
+import sys
+from dataclasses import fields
+from typing import NoReturn
+
+from pipeline.api import build
+from pipeline.config import read_recipe
+from pipeline.recipe import Recipe, flag
+from roboshard import cli
+
+
+def _declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", nargs="?", help="a dataset's folder or URL")
+    parser.add_argument("store", metavar="STORE", nargs="?", help="the folder or URL to write to")
+    for setting in fields(Recipe):
+        shape, help = setting.metadata["shape"], setting.metadata["help"]
+        if shape is None:
+            parser.add_argument(flag(setting.name), action="store_const", const=True, help=help)
+        else:
+            parser.add_argument(flag(setting.name), metavar=shape, help=help)
+    parser.add_argument("--config", metavar="FILE.yaml", help="settings in a file; flags override it")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    print(build(**vars(arguments)))
+
+
+BUILD = cli.Command("Turn a dataset into a version in a store, and print STORE@ID.", _declare, _run)
+
+
+def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn:
+    """Build on the Ray cluster that runs this script, with the flags of `roboshard build`.
+
+    Source and store come from the arguments, else from NAME_SOURCE and NAME_STORE, else from the recipe file.
+    """
+
+    def run(arguments: argparse.Namespace) -> None:
+        arguments.config = arguments.config or recipe
+        arguments.source = arguments.source or os.environ.get(f"{name}_SOURCE") or None
+        arguments.store = arguments.store or os.environ.get(f"{name}_STORE") or None
+        arguments.ray = arguments.ray or (arguments.config and read_recipe(arguments.config).get("ray")) or "auto"
+        _run(arguments)
+
+    job = cli.Command(BUILD.summary, _declare, run)
+    sys.exit(cli.report(lambda: job.execute(os.path.basename(sys.argv[0]), sys.argv[1:])))

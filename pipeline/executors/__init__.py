@@ -1,0 +1,23 @@
+"""Where tasks run: in this process, in a local pool or on Ray."""
+
+import contextlib
+from collections.abc import Iterator
+
+from pipeline.executors.base import Executor
+from pipeline.executors.local import PoolExecutor
+from roboshard.machine import cores
+
+__all__ = ["Executor", "open_executor"]
+
+
+@contextlib.contextmanager
+def open_executor(workers: int | None, ray_address: str | None) -> Iterator[Executor]:
+    if ray_address:
+        from pipeline.executors.cluster import RayExecutor
+
+        executor: Executor = RayExecutor(ray_address, workers)
+    else:
+        count = workers or cores()
+        executor = PoolExecutor(count) if count > 1 else Executor()
+    with contextlib.closing(executor):
+        yield executor

@@ -1,0 +1,51 @@
+"""The executor's interface, which by itself runs tasks one by one in this process."""
+
+import errno
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from roboshard.errors import StorageError
+from roboshard.storage import Storage
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+DEATHS = 5  # of its worker, that one task may outlive
+_PAUSES = (0.2, 1.0, 3.0)  # seconds before each new attempt
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
+
+
+def attempt(function: Callable[[Task], Result], task: Task) -> Result:
+    """Run a task, again after an error of the disk. Object stores do their own retrying, request by request."""
+    pauses = iter(_PAUSES)
+    while True:
+        try:
+            return function(task)
+        except OSError as error:
+            pause = next(pauses, None)
+            if pause is None or error.errno in _LASTING:
+                raise StorageError(f"{error}. Once that is mended, the same command goes on from here.") from None
+        time.sleep(pause)
+
+
+class Executor:
+    @property
+    def slots(self) -> int:
+        """How many tasks run at a time."""
+        return 1
+
+    def threads(self, tasks: int) -> int:
+        """How many threads each of so many tasks should decode with."""
+        return 1
+
+    def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:
+        """Each task's position and result, as they finish. Only a few tasks are drawn ahead, and any may run twice."""
+        for place, task in enumerate(tasks):
+            yield place, attempt(function, task)
+
+    def check_access(self, source: Storage, store: Storage | None) -> None:
+        """Raise unless every worker sees the same source and store as the driver."""
+
+    def close(self) -> None:
+        """Stop all work."""

@@ -1,0 +1,112 @@
+"""Tasks on a Ray cluster that is already running."""
+
+import logging
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+# Under `uv run`, Ray would build its workers a new environment without what was installed by hand.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from pipeline.executors.base import DEATHS, Executor, Result, Task, attempt
+from roboshard.errors import ConfigError, RoboshardError, StorageError
+from roboshard.storage import LocalStorage, Storage
+
+_PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """A file that the driver has just written: a node with its own folder of the same name does not have it."""
+
+    source: Storage
+    store: Storage | None
+    path: str
+
+    def check(self) -> None:
+        if self.store and self.store.stat(self.path) is None:
+            unseen = f"the store {self.store.location}"
+        elif isinstance(self.source, LocalStorage) and not os.path.isdir(self.source.location):
+            unseen = f"the source {self.source.location}"
+        else:
+            return
+        raise StorageError(
+            f"The Ray node at {ray.util.get_node_ip_address()} cannot see {unseen}. "
+            "Use an object store, or a folder that is mounted at the same path on every node."
+        )
+
+
+def _work(probe: _Probe | None, function: Callable[[Task], Result], task: Task) -> Result:
+    if probe:
+        probe.check()  # again for each task, since nodes may join during a build
+    return attempt(function, task)
+
+
+_remote: Any = ray.remote(_work)
+
+
+def _result(reference: Any, timeout: float | None = None) -> Any:
+    try:
+        return ray.get(reference, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause if isinstance(error.cause, RoboshardError) else error from None
+    except ray.exceptions.RayError as error:
+        found = f"Ray could not finish a task ({' '.join(str(error).split())[:300]})"
+        raise RoboshardError(f"{found}. The same command goes on from here.") from None
+
+
+class RayExecutor(Executor):
+    def __init__(self, address: str, workers: int | None) -> None:
+        if address == "local":
+            raise ConfigError("--ray joins a running cluster, and starts none. Leave it out to use this machine.")
+        self._workers = workers
+        self._probe: _Probe | None = None
+        self._running: dict[Any, int] = {}
+        self._joined = not ray.is_initialized()
+        if self._joined:
+            try:
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+                raise ConfigError(f"Cannot join a Ray cluster at {address!r}: {error}") from None
+
+    @property
+    def slots(self) -> int:
+        return self._workers or max(1, int(ray.cluster_resources().get("CPU", 0)))
+
+    def check_access(self, source: Storage, store: Storage | None) -> None:
+        self._probe = _Probe(source, store, f"work/probes/{secrets.token_hex(16)}")
+        if store:
+            store.write(self._probe.path, b"")
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        placements = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
+        for check in [
+            _remote.options(num_cpus=0, scheduling_strategy=on).remote(self._probe, bool, 0) for on in placements
+        ]:
+            _result(check, _PROBE_SECONDS)
+
+    def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:
+        remote = _remote.options(num_cpus=1, max_retries=DEATHS, name=function.__name__)
+        waiting = enumerate(tasks)
+        while True:
+            limit = self._workers or 2 * self.slots  # the surplus is what makes an autoscaler add nodes
+            for place, task in islice(waiting, max(0, limit - len(self._running))):
+                self._running[remote.remote(self._probe, function, task)] = place
+            if not self._running:
+                return
+            ray.wait(list(self._running))
+            for reference in ray.wait(list(self._running), num_returns=len(self._running), timeout=0)[0]:
+                yield self._running.pop(reference), _result(reference)
+
+    def close(self) -> None:
+        for reference in self._running:
+            ray.cancel(reference, force=True)
+        if self._probe and self._probe.store:
+            self._probe.store.delete(self._probe.path)
+        if self._joined:
+            ray.shutdown()

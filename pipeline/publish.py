@@ -1,0 +1,103 @@
+"""The last step of a build: the tables, and the manifest that names them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.plan import Plan
+from pipeline.recipe import Recipe
+from pipeline.schema import TRACKS, Schema
+from pipeline.sharding import Made
+from pipeline.sources import Description
+from pipeline.spool import Spool
+from roboshard.index import EPISODE, index_dtype
+from roboshard.manifest import FORMAT, SPLITS, Exclusion, Manifest, Table, canonical_json
+from roboshard.npy import Array
+from roboshard.storage import Storage
+from roboshard.tables import write_object, write_table
+
+
+def write_objects(
+    storage: Storage,
+    description: Description,
+    schema: Schema,
+    recipe: Recipe,
+    plan: Plan,
+    made: list[Made],
+    spool: Spool,
+) -> Manifest:
+    episodes = list(plan.episodes.values())
+    samples = sum(episode.length for episode in episodes)
+    texts = sorted({text for episode in episodes for text in episode.texts})
+    numbering = {text: number for number, text in enumerate(texts)}
+
+    def track(name: str) -> Table:
+        dtype = np.result_type(*{episode.tracks[name].dtype for episode in episodes})
+        shape = (samples, *episodes[0].tracks[name].shape[1:])
+        return write_table(storage, dtype, shape, (spool.fetch(episode.tracks[name]) for episode in episodes))
+
+    said = (np.array([numbering[text] for text in e.texts])[spool.fetch(e.tracks["instruction"])] for e in episodes)
+    format = plan.format
+    return Manifest(
+        format=FORMAT,
+        source_format=description.format,
+        fps=description.fps,
+        recipe=_recorded(recipe, schema, plan),
+        cameras=format.cameras,
+        codec=format.codec,
+        resize=format.resize,
+        chunk=format.chunk,
+        state=format.state,
+        action=format.action,
+        forced_splits=plan.forced_splits,
+        exclusions=tuple(Exclusion(number, fault.reason) for number, fault in sorted(plan.faults.items())),
+        shards=tuple(entry.shard for entry in made),
+        index=write_table(storage, index_dtype(len(format.cameras)), (samples,), _index_rows(plan, made, spool)),
+        episodes=write_table(storage, EPISODE, (len(episodes),), [_episode_rows(plan)]),
+        tracks={name: track(name) for name in schema.vectors}
+        | {"instruction": write_table(storage, np.dtype("<u4"), (samples,), said)},
+        instructions=write_object(storage, [canonical_json(texts)], "json"),
+    )
+
+
+def _recorded(recipe: Recipe, schema: Schema, plan: Plan) -> dict[str, Any]:
+    """The settings that shape the data, with defaults spelled out. Where and how the build ran is not among them."""
+    spans = {key: getattr(recipe, key) for key in ("episodes", "exclude", "val_episodes")}
+    return {
+        **{key: getattr(recipe, key) for key in ("image_size", "resize", "codec", "chunk", "val_ratio", "shard_mb")},
+        **{key: value and str(value) for key, value in spans.items()},
+        "cameras": list(schema.cameras),
+        "state": schema.vectors["state"],
+        "action": schema.vectors["action"],
+        "extra": [name for name in schema.vectors if name not in TRACKS],
+        "instruction": schema.instruction,
+        "normalize": plan.format.action.method,
+        "transforms": [transform.record() for transform in schema.transforms],
+    }
+
+
+def _episode_rows(plan: Plan) -> Array:
+    splits = {piece.episode: SPLITS.index(shard.split) for shard in plan.shards for piece in shard.pieces}
+    rows = np.array(
+        [(number, 0, e.length, e.first_frame, splits[number], e.source.uid) for number, e in plan.episodes.items()],
+        EPISODE,
+    )
+    rows["start"] = np.cumsum(rows["length"]) - rows["length"]
+    return rows
+
+
+def _index_rows(plan: Plan, made: list[Made], spool: Spool) -> Iterator[Array]:
+    """The shards' rows, put in the order of episodes."""
+    places: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for number, shard in enumerate(plan.shards):
+        start = 0
+        for piece in shard.pieces:
+            places[piece.episode].append((number, start, start + len(piece)))
+            start += len(piece)
+    for row, episode in enumerate(plan.episodes):
+        for number, start, stop in places[episode]:
+            rows = spool.fetch(made[number].rows, start, stop).copy()
+            rows["shard"], rows["episode"] = number, row
+            yield rows

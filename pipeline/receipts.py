@@ -1,0 +1,39 @@
+"""Receipts: what a finished shard task leaves in work/, so that no rerun repeats it."""
+
+import hashlib
+from dataclasses import dataclass
+
+import msgspec
+
+from roboshard.errors import NotFoundError, StoreError
+from roboshard.manifest import Shard
+from roboshard.storage import Storage
+
+FOLDER = "work/receipts"
+_MAX_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A shard and its index rows, or the bad episodes that prevented it. Its key covers its format's revision."""
+
+    shard: Shard | None
+    rows: bytes
+    faults: dict[int, tuple[str, str]]  # reason and detail, by episode
+
+    def save(self, storage: Storage, key: str) -> None:
+        body = msgspec.msgpack.encode(self)
+        storage.write(f"{FOLDER}/{key}", _seal(key, body) + body)
+
+    @classmethod
+    def load(cls, storage: Storage, key: str) -> "Receipt | None":
+        """A damaged receipt is no receipt: the shard is just made again."""
+        try:
+            data = storage.read(f"{FOLDER}/{key}", _MAX_BYTES)
+        except (NotFoundError, StoreError):
+            return None
+        return msgspec.msgpack.decode(data[32:], type=cls) if data[:32] == _seal(key, data[32:]) else None
+
+
+def _seal(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()

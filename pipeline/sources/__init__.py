@@ -1,0 +1,24 @@
+"""Dataset formats."""
+
+from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Source, Steps
+from roboshard.errors import SourceError
+from roboshard.storage import open_storage
+
+__all__ = ["BadEpisode", "CameraInfo", "Column", "Description", "Episode", "Picture", "Source", "Steps", "open_source"]
+
+
+def open_source(location: str) -> Source:
+    """Recognize the dataset at a path or URL."""
+    from pipeline.sources.lerobot.layout import INFO, Listing
+    from pipeline.sources.lerobot.source import LeRobotSource
+
+    storage = open_storage(location)
+    files = list(storage.list())
+    if not files:
+        raise SourceError(f"There is no dataset at {storage.location}: it is empty or does not exist.")
+    listing = Listing(files)
+    if listing.find(INFO):
+        return LeRobotSource(storage, listing)
+    below = sorted(file.path.removesuffix(f"/{INFO}") for file in files if file.path.endswith(f"/{INFO}"))
+    hint = f" These folders in it are datasets: {', '.join(below[:10])}." if below else ""
+    raise SourceError(f"{storage.location} is not a LeRobot dataset: it has no {INFO}.{hint}")

@@ -1,0 +1,96 @@
+"""The interface behind which all knowledge of a dataset format stays."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from roboshard.errors import SourceError
+from roboshard.geometry import Pixels
+from roboshard.manifest import Split
+from roboshard.npy import Array
+from roboshard.storage import FileInfo, Storage
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+Picture: TypeAlias = "VideoFrame | Pixels"  # a decoded frame in any pixel format, or RGB (H, W, 3)
+
+
+class BadEpisode(SourceError):
+    """An episode's data is wrong, and would be on every attempt. Never raised for a failing disk or server."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason  # a fixed phrase, which goes into the manifest
+        self.detail = detail  # the file and what was found in it
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Column:
+    is_text: bool
+    names: tuple[str, ...] = ()  # of a vector's dimensions, as far as the source gives them
+    width: int | None = None  # as declared
+
+
+@dataclass(frozen=True)
+class CameraInfo:
+    key: str
+    name: str  # the key without the format's prefix
+    has_files: bool = True
+    is_depth: bool = False
+
+
+@dataclass(frozen=True)
+class Description:
+    format: str
+    fps: float | None
+    cameras: tuple[CameraInfo, ...]
+    columns: dict[str, Column]
+    action: tuple[str, ...]  # the columns to take when the recipe names none
+    state: tuple[str, ...]
+    instruction: str | None
+    reward: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    number: int
+    uid: str  # without a dot
+    block: int  # shards never span blocks
+    place: Any  # the source's own note of where the episode is
+    split: Split | None = None  # where the source assigns one
+
+
+@dataclass(frozen=True)
+class Steps:
+    length: int
+    columns: dict[str, Array]  # numbers are (length, width); text is (length,) of str
+    footage: Any  # where the pictures are; it must convert to JSON, since it is part of a receipt's key
+    files: tuple[FileInfo, ...]  # every file that the episode comes from
+    absent: dict[str, BadEpisode]  # cameras whose file is missing
+    warnings: dict[str, str]  # by kind; a build shows one of each kind
+
+
+class Source(Protocol):
+    """`describe` and `episodes` run in the driver. A pickled copy, which should be small, does the rest."""
+
+    storage: Storage
+
+    def describe(self) -> Description: ...
+
+    def episodes(self, cameras: Sequence[str]) -> list[Episode]:
+        """All episodes, by number."""
+
+    def read(self, episode: Episode, columns: Sequence[str]) -> Steps:
+        """An episode's numbers and text, checked. Raises BadEpisode."""
+
+    def frames(
+        self, footage: Any, start: int, stop: int, threads: int
+    ) -> Generator[Sequence["Picture | None"], None, None]:
+        """For steps start .. stop - 1, each camera's picture, or None for an absent camera. Raises BadEpisode."""
+
+    def close(self) -> None:
+        """Let go of open files and cached rows. The source can still be used."""

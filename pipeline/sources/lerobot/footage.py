@@ -1,0 +1,84 @@
+"""An episode's pictures: clips of video, or images in its parquet rows."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+
+from pipeline.sources.base import BadEpisode, Picture
+from pipeline.sources.images import decode_image
+from pipeline.sources.parquet import cells
+from pipeline.sources.video import Clip, VideoReader
+from roboshard.geometry import Pixels
+from roboshard.storage import FileInfo, Storage
+
+MAX_IMAGE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRows:
+    file: FileInfo
+    column: str
+    first: int
+    scattered: tuple[int, ...] | None  # the rows, unless they simply follow `first`
+    loose_files: str  # a digest of the dataset's image files, since a row may name one
+
+
+Footage = tuple[Clip | ImageRows | None, ...]  # by camera
+
+
+class FootageReader:
+    """Keeps each camera's last video open, since neighbouring episodes share it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._videos: dict[int, VideoReader] = {}
+
+    def frames(
+        self, footage: Footage, start: int, stop: int, threads: int
+    ) -> Generator[Sequence["Picture | None"], None, None]:
+        try:
+            with contextlib.ExitStack() as stack:
+                streams: list[Iterator[Picture | None]] = []
+                for camera, place in enumerate(footage):
+                    if place is None:
+                        streams.append(repeat(None, stop - start))
+                    elif isinstance(place, Clip):
+                        frames = self._video(camera, place.file, threads).frames(place, start, stop)
+                        streams.append(stack.enter_context(contextlib.closing(frames)))
+                    else:
+                        streams.append(stack.enter_context(contextlib.closing(self._images(place, start, stop))))
+                # Strictness also runs every stream to its end, where a decoder reports late errors.
+                yield from zip(*streams, strict=True) if streams else repeat((), stop - start)
+        except BaseException:
+            self.close()  # a decoder that failed is not trusted with the next episode
+            raise
+
+    def _video(self, camera: int, file: FileInfo, threads: int) -> VideoReader:
+        if camera in self._videos and self._videos[camera].info != file:
+            self._videos.pop(camera).close()
+        if camera not in self._videos:
+            self._videos[camera] = VideoReader(self._storage, file, threads)
+        return self._videos[camera]
+
+    def _images(self, place: ImageRows, start: int, stop: int) -> Generator[Pixels, None, None]:
+        rows = place.scattered[start:stop] if place.scattered else range(place.first + start, place.first + stop)
+        with contextlib.closing(cells(self._storage, place.file, place.column, rows)) as values:
+            for row, cell in zip(rows, values, strict=True):
+                where = f"{place.column} in row {row} of {place.file.path}"
+                if isinstance(cell, dict):
+                    cell = cell.get("bytes") or self._loose(cell.get("path"), where)
+                if not isinstance(cell, bytes):
+                    raise BadEpisode("missing frames", f"{where} holds no picture")
+                yield decode_image(cell, where)
+
+    def _loose(self, path: object, where: str) -> bytes | None:
+        if not isinstance(path, str):
+            return None
+        if path.startswith("/") or ".." in path.split("/") or "\0" in path or not self._storage.stat(path):
+            raise BadEpisode("missing frames", f"{where} names {path!r}, which is not a file in the dataset")
+        return self._storage.read(path, MAX_IMAGE_BYTES)
+
+    def close(self) -> None:
+        while self._videos:
+            self._videos.popitem()[1].close()

@@ -1,0 +1,139 @@
+"""meta/info.json, and the other JSON of the metadata."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.sources.base import Column
+from pipeline.sources.lerobot.layout import Template
+from roboshard.errors import SourceError
+from roboshard.storage import FileInfo, Storage
+
+MAX_INFO_BYTES = 16 << 20
+MAX_METADATA_BYTES = 1 << 30
+
+_TEMPLATES = {
+    2: (
+        "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    ),
+    3: (
+        "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class CameraFeature:
+    is_video: bool  # otherwise its pictures are in the parquet
+    is_depth: bool
+
+
+@dataclass(frozen=True)
+class Info:
+    version: str
+    major: int
+    fps: float
+    chunks_size: int
+    data_path: Template
+    video_path: Template
+    cameras: dict[str, CameraFeature]
+    columns: dict[str, Column]
+
+
+def check_size(file: FileInfo, limit: int = MAX_METADATA_BYTES) -> None:
+    if file.size > limit:
+        raise SourceError(f"{file.path} has {file.size:,} bytes, and the limit is {limit:,}.")
+
+
+def _text(storage: Storage, file: FileInfo, limit: int) -> str:
+    check_size(file, limit)
+    data = storage.read(file.path, limit)
+    if data.startswith(b"version https://git-lfs"):
+        raise SourceError(f"{file.path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{file.path} is not UTF-8 text: {error}. Save it as UTF-8.") from None
+
+
+def _record(text: str, where: str) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(record, dict):
+        raise SourceError(f"{where} must hold a JSON object.")
+    return record
+
+
+def json_lines(storage: Storage, file: FileInfo) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, after the words that say where it is."""
+    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", _text(storage, file, MAX_METADATA_BYTES)), 1):
+        if line.strip():
+            where = f"{file.path}, line {number}"
+            yield where, _record(line, where)
+
+
+def whole_number(record: dict[str, Any], key: str, where: str) -> int:
+    value = record.get(key)
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,15}\s*", value):
+        return int(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**53 or value % 1:
+        raise SourceError(f"{where}: {key} is {value!r}, where a whole number is needed.")
+    return int(value)
+
+
+def _labels(names: Any) -> Iterator[str]:
+    """Names come as a list, a list in a list, or a mapping that holds a list or gives positions."""
+    if isinstance(names, dict) and all(isinstance(place, int) for place in names.values()):
+        yield from sorted(names, key=names.__getitem__)
+    elif isinstance(names, dict | list):
+        for inner in names.values() if isinstance(names, dict) else names:
+            yield from _labels(inner)
+    elif isinstance(names, str):
+        yield names
+
+
+def _is_depth(key: str, feature: dict[str, Any], shape: list[int]) -> bool:
+    details = [feature[name] for name in ("info", "video_info") if isinstance(feature.get(name), dict)]
+    flagged = any(part.get(flag) is True for part in details for flag in ("is_depth_map", "video.is_depth_map"))
+    return flagged or ("depth" in key.lower() and 3 not in shape)
+
+
+def read_info(storage: Storage, file: FileInfo) -> Info:
+    record = _record(_text(storage, file, MAX_INFO_BYTES), file.path)
+    version = re.fullmatch(r"[vV]?([23])(\.\d+)?(\.\d+)?", str(record.get("codebase_version")).strip())
+    if not version:
+        found = f"{file.path}: codebase_version is {record.get('codebase_version')!r}"
+        raise SourceError(f"{found}, and roboshard reads LeRobot v2 and v3. Convert the dataset with LeRobot's tools.")
+    if record.get("storage_format") not in (None, "parquet"):
+        found = f"{file.path}: storage_format is {record['storage_format']!r}"
+        raise SourceError(f"{found}, and roboshard reads only parquet with mp4.")
+    fps, features = record.get("fps"), record.get("features")
+    if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0 < fps < 1e6:
+        raise SourceError(f"{file.path}: fps is {fps!r}, where a positive number is needed.")
+    if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
+        raise SourceError(f"{file.path}: features must map each column's name to its dtype and shape.")
+    cameras, columns = {}, {}
+    for key, feature in features.items():
+        dtype, shape = str(feature.get("dtype")).strip().lower(), feature.get("shape")
+        shape = shape if isinstance(shape, list) and all(isinstance(side, int) for side in shape) else []
+        if dtype in ("video", "image"):
+            cameras[key] = CameraFeature(dtype == "video", _is_depth(key, feature, shape))
+        elif dtype != "language":
+            width = math.prod(shape) if shape else None
+            columns[key] = Column(dtype == "string", tuple(_labels(feature.get("names"))), width)
+    major = int(version[1])
+    data_path, video_path = (
+        Template.parse(key, record.get(key) or default)
+        for key, default in zip(("data_path", "video_path"), _TEMPLATES[major], strict=True)
+    )
+    chunks_size = whole_number(record, "chunks_size", file.path) if record.get("chunks_size") else 1000
+    name = f"v{major}{version[2] or '.0'}"
+    return Info(name, major, float(fps), chunks_size or 1000, data_path, video_path, cameras, columns)

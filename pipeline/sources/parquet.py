@@ -1,0 +1,109 @@
+"""Parquet files and Arrow columns, in the many types that writers choose for the same thing."""
+
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.sources.base import BadEpisode
+from pipeline.sources.files import SourceFile
+from roboshard.chunking import Ints
+from roboshard.manifest import MAX_WIDTH
+from roboshard.npy import Array
+from roboshard.storage import FileInfo, Storage
+
+
+@contextlib.contextmanager
+def open_parquet(storage: Storage, file: FileInfo) -> Iterator[Any]:
+    # pyarrow reports damaged pages as OSError. SourceFile knows whether a read really failed.
+    errors = (pa.ArrowException, OSError, UnicodeDecodeError)
+    with SourceFile(storage, file) as stream, stream.decoding("unreadable parquet", *errors):
+        yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+
+
+def read_columns(parquet: Any, names: Iterable[str]) -> Any:
+    """A table of those of the columns that the file has."""
+    present = set(parquet.schema_arrow.names)
+    wanted = [name for name in dict.fromkeys(names) if name in present]
+    # A name is also taken as a prefix, so "action" brings "action.x" along.
+    return parquet.read(columns=wanted, use_threads=False, use_pandas_metadata=False).select(wanted)
+
+
+def cells(storage: Storage, file: FileInfo, column: str, rows: Iterable[int]) -> Generator[Any, None, None]:
+    """One column's values at these rows, holding only a few in memory. Fastest when the rows ascend."""
+    with open_parquet(storage, file) as parquet:
+        if column not in parquet.schema_arrow.names:
+            raise BadEpisode("missing column", f"{file.path} has no column {column!r}")
+        starts = np.cumsum([0, *(parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups))])
+        batches, values, first, group = iter(()), [], 0, -1
+        for row in rows:
+            if row < first or row >= starts[group + 1]:
+                group = int(np.searchsorted(starts, row, side="right")) - 1
+                batches = parquet.iter_batches(16, row_groups=[group], columns=[column], use_threads=False)
+                values, first = [], int(starts[group])
+            while row >= first + len(values):
+                first += len(values)
+                values = next(batches).column(column)
+            yield values[row - first].as_py()
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _innermost(kind: Any) -> Any:
+    while _is_list(kind) or pa.types.is_dictionary(kind) or isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind.value_type
+    return kind
+
+
+def is_text(kind: Any) -> bool:
+    kind = _innermost(kind)
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def is_numeric(kind: Any) -> bool:
+    kind = _innermost(kind)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def to_texts(column: Any) -> Array:
+    """(rows,) of str. A null is the empty text, and a list of texts is joined."""
+    values = column.to_pylist()
+    return np.array(["\n".join(filter(None, v)) if isinstance(v, list) else v or "" for v in values], object)
+
+
+def to_numbers(column: Any, where: str) -> Array:
+    """(rows, width) from scalars, lists or nested lists. A null number becomes NaN."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    rows = len(array)
+    if not is_numeric(array.type):
+        raise BadEpisode("wrong column type", f"{where} holds {array.type}, where numbers are needed")
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    while _is_list(array.type):
+        if array.null_count:
+            raise BadEpisode("missing values", f"{where} is null in {array.null_count} of {rows} rows")
+        if not pa.types.is_fixed_size_list(array.type):
+            widths = np.diff(_plain(array.offsets))
+            if len(widths) and widths.min() != widths.max():
+                raise BadEpisode("uneven vectors", f"{where} has from {widths.min()} to {widths.max()} values a row")
+        array = array.flatten()
+    if len(array) > rows * MAX_WIDTH:
+        raise BadEpisode("vector too wide", f"{where} has {len(array) // rows} values a row; the limit is {MAX_WIDTH}")
+    return _plain(array.cast(pa.float64()) if array.null_count else array).reshape(rows, len(array) // max(rows, 1))
+
+
+def _plain(array: Any) -> Array:
+    return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def to_integers(column: Any, where: str) -> Ints:
+    """(rows,) from integers, or from doubles that hold them."""
+    values = to_numbers(column, where)
+    whole = values.dtype.kind != "f" or bool(((abs(values) < 2**53) & (values == np.floor(values))).all())
+    if not whole or values.size != len(values):
+        raise BadEpisode("wrong column type", f"{where} must hold one whole number in every row")
+    return values.reshape(-1).astype(np.int64)

@@ -1,0 +1,171 @@
+"""Pass 2, as a worker runs it: decode, resize, write, hash and publish one shard."""
+
+import contextlib
+import hashlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from pipeline.receipts import Receipt
+from pipeline.resize import Resizer, size_of
+from pipeline.sources import BadEpisode, Source
+from roboshard import chunking, tar
+from roboshard.codecs import CODECS
+from roboshard.errors import ConfigError
+from roboshard.geometry import Pixels
+from roboshard.index import MAX_SHARD_BYTES, index_dtype
+from roboshard.manifest import Camera, Codec, Resize, Shard, Split, canonical_json
+from roboshard.normalization import Floats, Statistics
+from roboshard.npy import Array
+from roboshard.sample import NumbersLayout, describe, sample_key
+from roboshard.storage import Draft, FileInfo, Storage
+
+REVISION = 1  # raise it whenever the same task would write other bytes, or another kind of receipt
+_STEPS_AT_ONCE = 256
+
+Range = tuple[int, int, int]  # offset, length, xxh3
+
+
+@dataclass(frozen=True)
+class ShardFormat:
+    cameras: tuple[Camera, ...]
+    native: bool  # pictures must already have their camera's size
+    resize: Resize
+    codec: Codec
+    chunk: int
+    state: Statistics
+    action: Statistics
+
+    @cached_property
+    def numbers(self) -> NumbersLayout:
+        return NumbersLayout(self.state.width, self.action.width, self.chunk)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(canonical_json([REVISION, self])).digest()
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive steps of one episode."""
+
+    episode: int
+    uid: str
+    first_frame: int
+    footage: Any
+    files: tuple[FileInfo, ...]
+    state: Floats  # (steps, S)
+    action: Floats  # (steps or more, A): it runs on for as long as the last chunk does
+    texts: tuple[str, ...]
+    instruction: Array  # (steps,) of positions in `texts`
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    source: Source
+    storage: Storage
+    format: ShardFormat
+    split: Split
+    stretches: list[Stretch]
+    threads: int  # for each decoder
+
+    @property
+    def key(self) -> str:
+        """Names everything that the shard's bytes depend on."""
+        digest = hashlib.sha256(self.format.digest + self.split.encode())
+        for part in self.stretches:
+            arrays = (part.state, part.action, part.instruction)
+            stated = (part.episode, part.uid, part.first_frame, part.footage, part.files, part.texts)
+            digest.update(canonical_json([*stated, [array.shape for array in arrays]]))
+            for array in arrays:
+                digest.update(array.tobytes())
+        return digest.hexdigest()
+
+
+def write_shard(task: ShardTask) -> Receipt:
+    """Publish the shard, unless an episode in it turns out bad. Then go on decoding, to name every such episode."""
+    rows = np.zeros(sum(len(part.state) for part in task.stretches), index_dtype(len(task.format.cameras)))
+    faults = {}
+    with task.storage.draft() as draft, contextlib.closing(task.source):
+        writer = _SampleWriter(draft, task.format, rows)
+        for part in task.stretches:
+            frames = resized(task.source, task.format, part.footage, part.first_frame, len(part.state), task.threads)
+            try:
+                with contextlib.closing(frames):
+                    for pictures, (frame, numbers) in zip(frames, _numbers(task.format, part), strict=True):
+                        if not faults:
+                            writer.add(part, frame, pictures, numbers)
+            except BadEpisode as error:
+                faults[part.episode] = (error.reason, error.detail)
+        if faults:
+            receipt = Receipt(None, b"", faults)
+        else:
+            draft.write(tar.END)
+            shard = Shard(draft.sha256, draft.size, len(rows), task.split)
+            draft.publish(shard.path)
+            receipt = Receipt(shard, rows.tobytes(), {})
+    receipt.save(task.storage, task.key)
+    return receipt
+
+
+def resized(
+    source: Source, format: ShardFormat, footage: Any, first: int, count: int, threads: int
+) -> Generator[list[Pixels | None], None, None]:
+    """Each step's pictures as they are stored."""
+    resizers = [Resizer((camera.height, camera.width), format.resize) for camera in format.cameras]
+    with contextlib.closing(source.frames(footage, first, first + count, threads)) as frames:
+        for pictures in frames:
+            for camera, picture in zip(format.cameras, pictures, strict=True):
+                if format.native and picture is not None and size_of(picture) != (camera.height, camera.width):
+                    found = f"{camera.key} is {size_of(picture)} here and {(camera.height, camera.width)} elsewhere"
+                    raise BadEpisode("other picture size", f"{found}; give an --image-size")
+            yield [None if p is None else resize(p) for resize, p in zip(resizers, pictures, strict=True)]
+
+
+def _numbers(format: ShardFormat, part: Stretch) -> Iterator[tuple[int, dict[str, Array]]]:
+    """Each step's frame number and arrays."""
+    state, action = format.state.normalize(part.state), format.action.normalize(part.action)
+    for start in range(0, len(state), _STEPS_AT_ONCE):
+        steps = np.arange(start, min(start + _STEPS_AT_ONCE, len(state)))
+        windows, is_pad = chunking.future(steps, len(action) - 1, format.chunk)
+        for step, window, pad in zip(steps.tolist(), windows, is_pad, strict=True):
+            arrays = {"state": state[step], "raw_state": part.state[step], "raw_action": part.action[step]}
+            yield part.first_frame + step, arrays | {"action_chunk": action[window], "action_is_pad": pad}
+
+
+class _SampleWriter:
+    """Appends samples to a tar, and fills in their index rows but for `shard` and `episode`."""
+
+    def __init__(self, draft: Draft, format: ShardFormat, rows: Array) -> None:
+        self._draft, self._format, self._rows = draft, format, rows
+        self._codec = CODECS[format.codec]()
+        self._count = 0
+
+    def add(self, part: Stretch, frame: int, pictures: list[Pixels | None], arrays: dict[str, Array]) -> None:
+        key = sample_key(part.uid, frame)
+        ranges: list[Range] = []
+        for camera, picture in zip(self._format.cameras, pictures, strict=True):
+            if picture is None:
+                ranges.append((self._draft.size, 0, 0))
+                continue
+            head, body = self._codec.encode(picture)
+            size = len(head) + len(body)
+            self._draft.write(tar.header(f"{key}.image.{camera.name}.{self._codec.extension}", size) + head)
+            ranges.append(self._append(body, size))
+        instruction = part.texts[part.instruction[frame - part.first_frame]]
+        numbers = self._format.numbers.pack(key, arrays, describe(instruction, part.episode, frame))
+        ranges.append(self._append(numbers, len(numbers)))
+        if self._draft.size > MAX_SHARD_BYTES:
+            raise ConfigError("A shard would pass the limit of 4 GiB. Lower --shard-mb or --image-size.")
+        self._rows[self._count] = (0, 0, frame, *zip(*ranges, strict=True))
+        self._count += 1
+
+    def _append(self, body: bytes | memoryview, member_size: int) -> Range:
+        placed = (self._draft.size, len(body), xxhash.xxh3_64_intdigest(body))
+        self._draft.write(body)
+        self._draft.write(tar.padding(member_size))
+        return placed

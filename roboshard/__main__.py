@@ -1,0 +1,3 @@
+from roboshard.cli import run
+
+run()

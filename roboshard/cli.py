@@ -1,0 +1,95 @@
+"""The `roboshard` command. Subcommands come from entry points, and only the chosen one is imported."""
+
+import argparse
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import NoReturn
+
+from roboshard.errors import ConfigError, RoboshardError, suggest
+
+_GROUP = "roboshard.commands"
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    declare: Callable[[argparse.ArgumentParser], object]
+    run: Callable[[argparse.Namespace], None]
+
+    def execute(self, name: str, arguments: Sequence[str]) -> None:
+        parser = argparse.ArgumentParser(prog=name, description=self.summary, allow_abbrev=False)
+        self.declare(parser)
+        parsed, unknown = parser.parse_known_intermixed_args(arguments)
+        if unknown:
+            wrong = next((word for word in unknown if word.startswith("-")), unknown[0])
+            flags = re.findall(r"--[a-z-]+", parser.format_usage())
+            raise ConfigError(f"`{name}` does not take {wrong!r}. {suggest(wrong, flags)}")
+        self.run(parsed)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _usage(entries: metadata.EntryPoints) -> str:
+    lines = [f"  {entry.name:<10}{entry.load().summary}" for entry in sorted(entries, key=lambda entry: entry.name)]
+    return "\n".join(("usage: roboshard COMMAND ...", "", *lines, "", "`roboshard COMMAND --help` lists its flags."))
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    entries = metadata.entry_points(group=_GROUP)
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print(_usage(entries))
+    elif name == "--version":
+        print(metadata.version("roboshard"))
+    elif name not in entries.names:
+        raise ConfigError(f"There is no command {name!r}. {suggest(name, sorted(entries.names))}")
+    else:
+        entries[name].load().execute(f"roboshard {name}", arguments[1:])
+
+
+def report(work: Callable[[], None]) -> int:
+    """Do a command's work, showing its log and any expected failure on standard error. Returns the exit status."""
+    logger, handler = logging.getLogger("roboshard"), _Lines()
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        work()
+        sys.stdout.flush()
+        return 0
+    except BrokenPipeError:  # as in `roboshard urls ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (RoboshardError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except ModuleNotFoundError as error:
+        remedy = "From a checkout, `pip install '.[all]'` installs every extra"
+        print(f"error: This needs {error.name}, which the base install leaves out. {remedy}.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+def main(arguments: Sequence[str]) -> int:
+    return report(lambda: _dispatch(arguments))
+
+
+def run() -> NoReturn:
+    sys.exit(main(sys.argv[1:]))

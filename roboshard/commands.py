@@ -1,0 +1,125 @@
+"""The commands that look at a store: info, urls, verify and versions."""
+
+import argparse
+import contextlib
+import json
+from typing import Any
+
+import msgspec
+
+from roboshard.cli import Command
+from roboshard.errors import DamagedError, StorageError, StoreError
+from roboshard.manifest import SPLITS
+from roboshard.progress import Progress, format_bytes
+from roboshard.store import Store, open_version
+from roboshard.version import Version
+
+
+def _reference(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ref", metavar="REF", help="STORE, STORE@tag or STORE@id-prefix")
+
+
+def _summary(version: Version) -> dict[str, Any]:
+    manifest, episodes = version.manifest, version.episodes
+    splits = {}
+    for code, split in enumerate(SPLITS):
+        chosen = episodes[episodes["split"] == code]
+        splits[split] = {"episodes": chosen["number"].tolist(), "samples": int(chosen["length"].sum())}
+    stated = ("format", "source_format", "fps", "cameras", "codec", "chunk", "state", "action", "recipe", "exclusions")
+    return {
+        "id": version.id,
+        "store": version.storage.location,
+        "episodes": len(episodes),
+        "samples": int(episodes["length"].sum()),
+        "shards": len(manifest.shards),
+        "bytes": sum(shard.size for shard in manifest.shards),
+        "splits": splits,
+        "tracks": list(manifest.tracks),
+        **{name: msgspec.to_builtins(getattr(manifest, name)) for name in stated},
+        "provenance": Store(version.storage.location).provenance(version.id),
+    }
+
+
+def _declare_info(parser: argparse.ArgumentParser) -> None:
+    _reference(parser)
+    parser.add_argument("--json", action="store_true", help="print everything, with the statistics, as JSON")
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    version = open_version(arguments.ref)
+    manifest, summary = version.manifest, _summary(version)
+    if arguments.json:
+        print(json.dumps(summary, indent=2))
+        return
+    size, samples = summary["bytes"], summary["samples"]
+    cameras = ", ".join(f"{camera.name} {camera.height}x{camera.width}" for camera in manifest.cameras)
+    lines = {
+        "id": version.id,
+        "source": manifest.source_format + (f", {manifest.fps:g} fps" if manifest.fps else ""),
+        "samples": f"{samples:,} in {summary['episodes']:,} episodes",
+        **{
+            split: f"{part['samples']:,} samples in {len(part['episodes']):,} episodes"
+            for split, part in summary["splits"].items()
+        },
+        "shards": f"{summary['shards']:,}, {format_bytes(size)}, {format_bytes(size / samples)} a sample",
+        "cameras": f"{cameras} ({manifest.codec})" if cameras else "none",
+        "state": f"{manifest.state.width} dimensions, normalized by {manifest.state.method}",
+        "action": f"{manifest.action.width} dimensions, normalized by {manifest.action.method}",
+        "chunk": f"{manifest.chunk} steps",
+        "tracks": ", ".join(manifest.tracks),
+    }
+    for label, text in lines.items():
+        print(f"{label:<9}{text}")
+    for exclusion in manifest.exclusions:
+        print(f"skipped  episode {exclusion.episode}: {exclusion.reason}")
+
+
+def _declare_urls(parser: argparse.ArgumentParser) -> None:
+    _reference(parser)
+    parser.add_argument("--split", choices=(*SPLITS, "all"), default="train", help="default: train")
+
+
+def _urls(arguments: argparse.Namespace) -> None:
+    version = open_version(arguments.ref)
+    for shard in version.manifest.shards:
+        if arguments.split in (shard.split, "all"):
+            print(version.storage.url(shard.path))
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    version = open_version(arguments.ref)
+    files = version.files()
+    faults = []
+    with Progress("verifying", len(files), "files") as progress:
+        for path, fault in version.verify():
+            progress.advance(1)
+            if fault:
+                faults.append(f"  {version.storage.url(path)} {fault}")
+    if faults:
+        remedy = "Delete them and run the version's build again, which writes only what is missing."
+        raise DamagedError("\n".join((f"{len(faults)} of {len(files)} files are damaged:", *faults, remedy)))
+    print(f"ok: {len(files):,} files, {format_bytes(sum(blob.size for blob in files.values()))}, {version}")
+
+
+def _versions(arguments: argparse.Namespace) -> None:
+    store = Store(arguments.store)
+    ids, tags = store.ids(), store.tags()
+    if not ids:
+        raise StoreError(f"There is no store at {store.storage.location}, or no build of it has finished.")
+    created = {id: str(store.provenance(id).get("created", "-")) for id in ids}
+    for id in sorted(ids, key=created.__getitem__, reverse=True):
+        content = "unreadable; `roboshard verify` says why"
+        with contextlib.suppress(StoreError, StorageError):
+            shards = store.open(id).manifest.shards
+            content = f"{sum(s.samples for s in shards):>11,} samples  {format_bytes(sum(s.size for s in shards)):>8}"
+        print(f"{id}  {created[id]}  {content}  {' '.join(tag for tag in tags if tags[tag] == id)}".rstrip())
+
+
+INFO = Command("Describe a version.", _declare_info, _info)
+URLS = Command("List a split's shards, one a line, for other WebDataset readers.", _declare_urls, _urls)
+VERIFY = Command("Check every file of a version against its hash.", _reference, _verify)
+VERSIONS = Command(
+    "List a store's versions and tags, newest first.",
+    lambda parser: parser.add_argument("store", metavar="STORE"),
+    _versions,
+)

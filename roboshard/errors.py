@@ -1,0 +1,42 @@
+"""Expected failures. The command line prints each as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RoboshardError(Exception):
+    """A failure whose message names its cause and what to do about it."""
+
+
+class ConfigError(RoboshardError, ValueError):
+    """A flag, argument, recipe or saved state is wrong."""
+
+
+class SourceError(RoboshardError):
+    """A source dataset cannot be used as it is."""
+
+
+class StoreError(RoboshardError):
+    """A store lacks what was asked for, or is of a newer format."""
+
+
+class DamagedError(StoreError):
+    """Stored bytes are missing or do not match their hash."""
+
+
+class StorageError(RoboshardError):
+    """A disk or server failed. This says nothing about the data, so it never excludes an episode."""
+
+
+class NotFoundError(StorageError):
+    """No file or object has this name."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """The sentence that follows a complaint about an unknown name."""
+    names = list(valid)
+    if not names:
+        return "There are none to choose from."
+    listed = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
+    near = difflib.get_close_matches(wrong, names, n=1)
+    return (f"Did you mean {near[0]!r}? " if near else "") + f"Choose from: {listed}."

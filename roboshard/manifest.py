@@ -1,0 +1,122 @@
+"""The manifest: all that a version is. Its bytes are canonical, and their SHA-256 is the version's id."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from roboshard.errors import DamagedError, StoreError
+from roboshard.geometry import MAX_SIDE
+from roboshard.normalization import Statistics
+
+FORMAT = 1
+MAX_BYTES = 256 << 20
+MAX_WIDTH = 4096  # dimensions of a state, action or extra column
+MAX_CHUNK = 1024
+
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # it becomes part of a path
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
+Split = Literal["train", "val"]
+Codec = Literal["raw", "zstd", "jpeg"]
+Resize = Literal["stretch", "pad", "crop"]
+
+SPLITS: tuple[Split, ...] = ("train", "val")
+
+
+@dataclass(frozen=True)
+class Blob:
+    sha256: Sha256
+    size: Count
+
+
+@dataclass(frozen=True)
+class Table:
+    """An .npy array, and the checksums of its blocks, which let a reader check only the rows that it uses."""
+
+    data: Blob
+    checksums: Blob
+
+
+@dataclass(frozen=True)
+class Shard:
+    sha256: Sha256
+    size: Count
+    samples: Count
+    split: Split
+
+    @property
+    def path(self) -> str:
+        return f"shards/{self.sha256}.tar"
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_]+\Z")]
+    key: str  # what the source calls it
+    height: Side
+    width: Side
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """A bad episode that was skipped. The reason is a fixed phrase: libraries' own words would move the id."""
+
+    episode: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    source_format: str
+    fps: float | None
+    recipe: dict[str, Any]  # a record for people; readers need only the other fields
+    cameras: tuple[Camera, ...]
+    codec: Codec
+    resize: Resize
+    chunk: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK)]
+    state: Statistics
+    action: Statistics
+    forced_splits: dict[str, Split]  # episode uids that the hash alone would have put in the other split
+    exclusions: tuple[Exclusion, ...]
+    shards: tuple[Shard, ...]
+    index: Table
+    episodes: Table
+    tracks: dict[str, Table]
+    instructions: Blob
+
+    def to_bytes(self) -> bytes:
+        return canonical_json(self)
+
+    def objects(self) -> dict[str, Blob]:
+        """Every file under objects/ that this version needs, by path."""
+        tables = (self.index, self.episodes, *self.tracks.values())
+        arrays = {object_path(blob, "npy"): blob for table in tables for blob in (table.data, table.checksums)}
+        return arrays | {object_path(self.instructions, "json"): self.instructions}
+
+
+def object_path(blob: Blob, extension: str) -> str:
+    return f"objects/{blob.sha256}.{extension}"
+
+
+def canonical_json(value: object) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def parse_manifest(data: bytes, where: str) -> Manifest:
+    try:
+        number = msgspec.json.decode(data, type=_Numbered).format
+        if number > FORMAT:
+            raise StoreError(
+                f"{where} has format {number}, and this roboshard reads up to {FORMAT}. Upgrade roboshard."
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
+        raise DamagedError(f"{where} is not a valid manifest: {error}.") from None

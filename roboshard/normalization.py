@@ -1,0 +1,134 @@
+"""Statistics of a vector's dimensions, and the affine map that they define. Needs NumPy alone."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Method = Literal["mean_std", "quantile", "min_max", "none"]
+
+METHODS: tuple[Method, ...] = ("mean_std", "quantile", "min_max", "none")
+_BLOCK = 1 << 20
+_MEMORY = 128 << 20
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """Every value is exactly a float32. Normalized = (raw - offset) / scale, and 0 where the scale is 0."""
+
+    name: str
+    mean: float
+    std: float
+    min: float
+    max: float
+    q01: float
+    q99: float
+    offset: float = 0.0
+    scale: float = 1.0
+    exempt: bool = False  # left as it is by every method, like an open-or-closed gripper
+
+    def using(self, method: Method) -> "Dimension":
+        if method == "none" or self.exempt:
+            offset, scale = 0.0, 1.0
+        elif method == "mean_std":
+            offset, scale = self.mean, self.std
+        else:
+            # A dimension that moves in under 1% of steps has equal quantiles, and is still not constant.
+            quantiles = method == "quantile" and self.q99 > self.q01
+            low, high = (self.q01, self.q99) if quantiles else (self.min, self.max)
+            offset, scale = (high + low) / 2, (high - low) / 2
+        return replace(self, offset=_float32(offset), scale=_float32(scale))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    method: Method
+    count: int  # the steps that were measured
+    dimensions: tuple[Dimension, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.dimensions)
+
+    @property
+    def names(self) -> list[str]:
+        return [dimension.name for dimension in self.dimensions]
+
+    def vector(self, field: str) -> Floats:
+        """One field of every dimension, such as "mean"."""
+        return np.array([getattr(dimension, field) for dimension in self.dimensions], np.float32)
+
+    @cached_property
+    def _affine(self) -> tuple[Floats, Floats]:
+        return self.vector("offset"), self.vector("scale")
+
+    def using(self, method: Method) -> "Statistics":
+        """The same measurements under another method."""
+        return Statistics(method, self.count, tuple(dimension.using(method) for dimension in self.dimensions))
+
+    def normalize(self, raw: Floats) -> Floats:
+        """(..., width) to the same shape. Nothing is clipped."""
+        offset, scale = self._affine
+        return np.divide(raw - offset, scale, out=np.zeros(raw.shape, np.float32), where=scale != 0)
+
+    def denormalize(self, normalized: Floats) -> Floats:
+        offset, scale = self._affine
+        return normalized * scale + offset
+
+
+def _float32(value: float) -> float:
+    return float(np.float32(value)) + 0.0  # the sum turns -0.0, which JSON spells differently, into 0.0
+
+
+def _exact_sum(blocks: Iterable[NDArray[np.float64]]) -> float:
+    """The correctly rounded sum, which no order of terms and no processor changes."""
+    return math.fsum(chain.from_iterable(block.data for block in blocks))
+
+
+def measure(name: str, values: Floats) -> Dimension:
+    """Statistics of one dimension from all its values (N,), which are sorted in place."""
+    values.sort()
+    count = len(values)
+    blocks = [values[start : start + _BLOCK] for start in range(0, count, _BLOCK)]
+    low, high = float(values[0]), float(values[-1])
+    mean = low if low == high else _exact_sum(block.astype(np.float64) for block in blocks) / count
+    variance = _exact_sum(np.square(block.astype(np.float64) - mean) for block in blocks) / count
+
+    def quantile(share: float) -> float:
+        place = share * (count - 1)
+        below, above = float(values[math.floor(place)]), float(values[math.ceil(place)])
+        return below + (above - below) * (place % 1)
+
+    return Dimension(name, *map(_float32, (mean, math.sqrt(variance), low, high, quantile(0.01), quantile(0.99))))
+
+
+def measure_all(names: Sequence[str], count: int, rows: Callable[[], Iterable[Floats]]) -> Statistics:
+    """Statistics of `count` rows, which each call of `rows` yields as (n, width) pieces.
+
+    Exact quantiles need a whole dimension in memory, so a large dataset is gone over a few dimensions at a time.
+    """
+    dimensions: list[Dimension] = []
+    step = max(1, _MEMORY // (4 * count))
+    for first in range(0, len(names), step):
+        group = names[first : first + step]
+        columns = np.empty((len(group), count), np.float32)
+        filled = 0
+        for piece in rows():
+            columns[:, filled : filled + len(piece)] = piece[:, first : first + step].T
+            filled += len(piece)
+        dimensions += map(measure, group, columns)
+        del columns
+    return Statistics("none", count, tuple(dimensions))
+
+
+def padded(values: NDArray[Any], width: int) -> NDArray[Any]:
+    """A copy with zeros, or False, up to `width` along the last axis."""
+    result = np.zeros((*values.shape[:-1], width), values.dtype)
+    result[..., : values.shape[-1]] = values
+    return result

@@ -1,0 +1,63 @@
+"""A sample's small members: its arrays and its JSON, which lie side by side and are read as one range."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from roboshard import npy, tar
+from roboshard.npy import Array
+
+_FLOAT = np.dtype("<f4")
+
+
+def sample_key(uid: str, frame: int) -> str:
+    return f"{uid}_{frame:06d}"
+
+
+def describe(instruction: str, episode: int, frame: int) -> bytes:
+    """The `json` member."""
+    return b'{"episode_index":%d,"frame_index":%d,"instruction":%s}' % (
+        episode,
+        frame,
+        json.dumps(instruction).encode(),
+    )
+
+
+class NumbersLayout:
+    """The range runs from the first array's tar header to the JSON's last byte. Only the JSON varies in length."""
+
+    def __init__(self, state_width: int, action_width: int, chunk: int) -> None:
+        arrays: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
+            "state": (_FLOAT, (state_width,)),
+            "raw_state": (_FLOAT, (state_width,)),
+            "action_chunk": (_FLOAT, (chunk, action_width)),
+            "action_is_pad": (np.dtype(bool), (chunk,)),
+            "raw_action": (_FLOAT, (action_width,)),
+        }
+        self._fields = {}
+        offset = 0
+        for name, (dtype, shape) in arrays.items():
+            head, size = len(npy.header(dtype, shape)), math.prod(shape) * dtype.itemsize
+            start = offset + tar.BLOCK + head
+            self._fields[name] = (slice(start, start + size), dtype, shape)
+            offset += tar.member_size(head + size)
+        self.json_offset = offset + tar.BLOCK
+
+    def pack(self, key: str, arrays: Mapping[str, Array], description: bytes) -> bytes:
+        members = [tar.member(f"{key}.{name}.npy", npy.dumps(arrays[name])) for name in self._fields]
+        return b"".join((*members, tar.header(f"{key}.json", len(description)), description))
+
+    def unpack(self, ranges: Array) -> dict[str, Array]:
+        """Views (N, ...) of each array, in uint8 rows that each start with one sample's range."""
+        return {
+            name: ranges[:, place].view(dtype).reshape(len(ranges), *shape)
+            for name, (place, dtype, shape) in self._fields.items()
+        }
+
+    def instructions(self, ranges: Array, lengths: list[int]) -> list[str]:
+        flat, width = ranges.data.cast("B"), ranges.shape[1]
+        texts = [flat[row * width + self.json_offset : row * width + length] for row, length in enumerate(lengths)]
+        return [entry["instruction"] for entry in json.loads(b"[" + b",".join(texts) + b"]")]

@@ -1,0 +1,85 @@
+"""What every kind of storage offers. Paths are relative to its root and use forward slashes."""
+
+import hashlib
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO
+
+
+@dataclass(frozen=True, slots=True)
+class FileInfo:
+    path: str
+    size: int
+    stamp: str  # ETag or modification time: it changes when the file does
+
+
+class Draft:
+    """A file being written, hashed on the way. No reader sees any of it before `publish`."""
+
+    def __init__(self, file: IO[bytes], commit: Callable[[str], None]) -> None:
+        self.size = 0
+        self._file = file
+        self._commit = commit
+        self._hash = hashlib.sha256()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        self.size += self._file.write(data)
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def publish(self, path: str) -> None:
+        """Put the whole file at `path` in one step, replacing what is there."""
+        self._file.flush()
+        self._commit(path)
+
+
+class Storage(ABC):
+    """Picklable, and valid on any machine that sees the same location."""
+
+    location: str
+    can_list = True
+
+    @abstractmethod
+    def stat(self, path: str) -> FileInfo | None: ...
+
+    @abstractmethod
+    def list(self, folder: str = "") -> Iterator[FileInfo]:
+        """Every file below `folder`, at any depth and in any order."""
+
+    @abstractmethod
+    def open(self, file: FileInfo) -> io.RawIOBase:
+        """A seekable reader, which fails if the file has changed since `file` was taken."""
+
+    @abstractmethod
+    def read(self, path: str, limit: int) -> bytes:
+        """A whole file of at most `limit` bytes."""
+
+    @abstractmethod
+    def draft(self) -> AbstractContextManager[Draft]: ...
+
+    @abstractmethod
+    def scratch(self) -> IO[bytes]:
+        """A local temporary file that vanishes when closed, or when the process dies."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None: ...
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.draft() as draft:
+            draft.write(data)
+            draft.publish(path)
+
+    def blocks(self, file: FileInfo) -> Iterator[bytes]:
+        """A whole file, a few megabytes at a time."""
+        with self.open(file) as stream:
+            while block := stream.read(8 << 20):
+                yield block
+
+    def url(self, path: str) -> str:
+        return f"{self.location}/{path}"

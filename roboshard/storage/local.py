@@ -1,0 +1,134 @@
+"""Storage in a folder."""
+
+import contextlib
+import fcntl
+import io
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from roboshard.errors import NotFoundError, StorageError, StoreError
+from roboshard.storage.base import Draft, FileInfo, Storage
+
+_DRAFTS = "work/drafts"
+_WRITEBACK = 16 << 20
+
+
+class _DraftFile(io.FileIO):
+    """Starts the disk on each part as it is written, so that the closing fsync has little left to wait for."""
+
+    _started = 0
+
+    def write(self, data: bytes, /) -> int:  # type: ignore[override]
+        count = super().write(data)
+        end = self.tell()
+        if end - self._started >= _WRITEBACK and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), self._started, end - self._started, os.POSIX_FADV_DONTNEED)
+            self._started = end
+        return count
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(path, status.st_size, str(status.st_mtime_ns))
+
+
+class LocalStorage(Storage):
+    def __init__(self, root: str) -> None:
+        self.location = os.path.abspath(os.path.expanduser(root))
+
+    def stat(self, path: str) -> FileInfo | None:
+        try:
+            status = os.stat(self.url(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return _info(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def list(self, folder: str = "") -> Iterator[FileInfo]:
+        return self._walk(folder, frozenset())
+
+    def _walk(self, folder: str, above: frozenset[str]) -> Iterator[FileInfo]:
+        # Links are followed, since hub caches are made of them; `above` stops one that loops.
+        real = os.path.realpath(self.url(folder))
+        if real in above or not os.path.isdir(real):
+            return
+        with os.scandir(real) as scan:
+            entries = [entry for entry in scan if not entry.name.startswith(".")]
+        for entry in entries:
+            path = f"{folder}/{entry.name}" if folder else entry.name
+            if entry.is_dir():
+                yield from self._walk(path, above | {real})
+            elif entry.is_file():
+                yield _info(path, entry.stat())
+
+    def open(self, file: FileInfo) -> io.FileIO:
+        stream = self._open(file.path)
+        if _info(file.path, os.fstat(stream.fileno())) != file:
+            stream.close()
+            raise StorageError(f"{self.url(file.path)} changed while it was in use. Run the command again.")
+        return stream
+
+    def _open(self, path: str) -> io.FileIO:
+        try:
+            return io.FileIO(self.url(path))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise NotFoundError(f"{self.url(path)} does not exist.") from None
+
+    def read(self, path: str, limit: int) -> bytes:
+        with self._open(path) as stream:
+            if os.fstat(stream.fileno()).st_size > limit:
+                raise StoreError(f"{self.url(path)} is larger than the limit of {limit:,} bytes.")
+            return stream.readall()
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Draft]:
+        os.makedirs(self.url(_DRAFTS), exist_ok=True)
+        while True:
+            name = Path(self.url(_DRAFTS), secrets.token_hex(16))
+            raw = _DraftFile(name, "xb")
+            with contextlib.suppress(OSError):  # a file system without locks is never swept either
+                fcntl.flock(raw, fcntl.LOCK_EX)
+            if os.fstat(raw.fileno()).st_nlink:  # not swept between its creation and its lock
+                break
+            raw.close()
+        try:
+            with io.BufferedWriter(raw, 1 << 20) as file:
+                yield Draft(file, partial(self._commit, raw, name))
+        finally:
+            name.unlink(missing_ok=True)
+
+    def _commit(self, file: io.FileIO, name: Path, path: str) -> None:
+        target = Path(self.url(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.fsync(file.fileno())
+        name.replace(target)
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # or a power cut could keep the tag and lose what it names
+        finally:
+            os.close(folder)
+
+    def sweep(self) -> None:
+        """Remove the drafts of writers that died. A live writer holds a lock on its own."""
+        for name in Path(self.url(_DRAFTS)).glob("*"):
+            with contextlib.suppress(OSError), open(name, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                name.unlink()
+
+    def scratch(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._nearest_folder())  # /tmp is often small, or memory
+
+    def delete(self, path: str) -> None:
+        Path(self.url(path)).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._nearest_folder()).free
+
+    def _nearest_folder(self) -> Path:
+        root = Path(self.location)
+        return next(folder for folder in (root, *root.parents) if folder.exists())

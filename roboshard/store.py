@@ -1,0 +1,117 @@
+"""A store's versions and tags: finding them and publishing them."""
+
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+from roboshard.errors import ConfigError, DamagedError, NotFoundError, StoreError, suggest
+from roboshard.manifest import MAX_BYTES, Manifest, parse_manifest
+from roboshard.storage import open_storage
+from roboshard.version import Version
+
+LATEST = "latest"
+_ID = re.compile(r"[0-9a-f]{64}")
+_ID_PREFIX = re.compile(r"[0-9a-fA-F]{6,64}")
+_TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+
+
+def check_tag(tag: str) -> str:
+    if _ID_PREFIX.fullmatch(tag):
+        raise ConfigError(f"The tag {tag!r} looks like a version id. Add a letter past f, as in 'v{tag}'.")
+    if not _TAG.fullmatch(tag):
+        raise ConfigError(
+            f"The tag {tag!r} must be 1 to 100 letters, digits, '_', '.' or '-', not starting with . or -."
+        )
+    return tag
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """STORE[@NAME] as (STORE, NAME). An @ that is part of a folder's name is left alone."""
+    location, at, name = reference.rpartition("@")
+    if not at or "/" in name or os.path.isdir(os.path.join(reference, "versions")):
+        return reference, LATEST
+    return location, name
+
+
+def open_version(reference: object) -> Version:
+    """The version that STORE, STORE@tag or STORE@id-prefix names now."""
+    location, name = split_reference(os.fspath(reference) if isinstance(reference, os.PathLike) else str(reference))
+    store = Store(location)
+    return store.open(store.resolve(name))
+
+
+class Store:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.storage = open_storage(location)
+
+    def ids(self) -> list[str]:
+        names = (file.path.removeprefix("versions/").removesuffix(".json") for file in self.storage.list("versions"))
+        return sorted(filter(_ID.fullmatch, names))
+
+    def tags(self) -> dict[str, str]:
+        names = sorted(file.path.removeprefix("tags/") for file in self.storage.list("tags"))
+        return {name: self._read_tag(name) for name in names}
+
+    def _read_tag(self, tag: str) -> str:
+        id = self.storage.read(f"tags/{tag}", 1024).decode(errors="replace").strip()
+        if not _ID.fullmatch(id):
+            raise DamagedError(f"{self.storage.url(f'tags/{tag}')} holds no version id. Run the build again.")
+        return id
+
+    def resolve(self, name: str) -> str:
+        """The id that a tag or an id's prefix stands for."""
+        if _ID_PREFIX.fullmatch(name):
+            return name.lower() if len(name) == 64 else self._expand(name.lower())
+        try:
+            return self._read_tag(check_tag(name))
+        except NotFoundError:
+            pass
+        where = self.storage.location
+        if not self.storage.can_list:
+            raise StoreError(f"{where} has no tag {name!r}, or is not a store.")
+        if not (tags := self.tags()):
+            raise StoreError(f"There is no store at {where}. Make one with `roboshard build SOURCE {where}`.")
+        hint = " An id needs its first 6 characters or more." if re.fullmatch("[0-9a-f]+", name) else ""
+        raise StoreError(f"{where} has no tag {name!r}. {suggest(name, tags)}{hint}")
+
+    def _expand(self, prefix: str) -> str:
+        where = self.storage.location
+        known = self.ids() if self.storage.can_list else [self.resolve(LATEST)]
+        matches = [id for id in known if id.startswith(prefix)]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise StoreError(f"{len(matches)} versions of {where} start with {prefix}. Give more of the id.")
+        if not self.storage.can_list:
+            raise StoreError(f"{where} cannot be searched for {prefix}. Give a tag or all 64 characters of the id.")
+        raise StoreError(f"{where} has no version {prefix}. `roboshard versions` lists those that it has.")
+
+    def open(self, id: str) -> Version:
+        path = f"versions/{id}.json"
+        try:
+            data = self.storage.read(path, MAX_BYTES)
+        except NotFoundError:
+            raise StoreError(f"{self.storage.location} has no version {id}.") from None
+        if hashlib.sha256(data).hexdigest() != id:
+            raise DamagedError(f"{self.storage.url(path)} does not match its hash. Run its build again.")
+        return Version(self.storage, id, parse_manifest(data, self.storage.url(path)))
+
+    def provenance(self, id: str) -> dict[str, Any]:
+        """Where and when a version was first built. It is not hashed, so nothing may depend on it."""
+        try:
+            record = json.loads(self.storage.read(f"provenance/{id}.json", MAX_BYTES))
+        except (NotFoundError, ValueError, RecursionError):
+            return {}
+        return record if isinstance(record, dict) else {}
+
+    def publish(self, manifest: Manifest, provenance: dict[str, Any], tag: str) -> str:
+        """Make a version visible. Its shards and objects must be in place."""
+        data = manifest.to_bytes()
+        id = hashlib.sha256(data).hexdigest()
+        if not self.provenance(id):
+            self.storage.write(f"provenance/{id}.json", json.dumps(provenance, indent=1).encode())
+        self.storage.write(f"versions/{id}.json", data)
+        self.storage.write(f"tags/{check_tag(tag)}", id.encode())
+        return id

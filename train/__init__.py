@@ -1,0 +1,1 @@
+"""Policies, and the task that they are scored in."""

@@ -1,0 +1,1 @@
+"""`roboshard demo`: from a simulated robot to streamed batches, with no download."""

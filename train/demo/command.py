@@ -1,0 +1,57 @@
+"""The demo's steps, and what it prints."""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from roboshard import settings
+from roboshard.cli import Command
+from roboshard.errors import ConfigError, RoboshardError
+from roboshard.progress import format_bytes
+
+_MARKER = ".roboshard-demo"
+_STREAM_SECONDS = 2.0
+
+
+def _declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", default="roboshard-demo", metavar="DIR", help="default: roboshard-demo")
+    parser.add_argument("--episodes", default=200, metavar="N", help="default: 200")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from loaders import ShardLoader
+    from train.demo.record import record
+
+    episodes = settings.integer(1, 100_000)("--episodes", arguments.episodes)
+    folder = Path(arguments.output).absolute()
+    source, store = folder / "lerobot", folder / "tabletop"
+    if source.exists() and not (folder / _MARKER).exists():
+        raise ConfigError(f"{source} exists, and the demo did not make it. Choose another --output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
+
+    steps = record(source, episodes)
+    print(f"recorded  {episodes:,} episodes, {steps:,} steps, as LeRobot v3.0 in {source}", flush=True)
+
+    # Through the command line, as a user would: this package does not import the pipeline.
+    start = time.perf_counter()
+    command = [sys.executable, "-P", "-m", "roboshard", "build", str(source), str(store), "--image-size", "native"]
+    built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if built.returncode:
+        raise RoboshardError("The demo's build failed.")
+    ref = built.stdout.splitlines()[-1]
+    print(f"sharded   {steps / (time.perf_counter() - start):,.0f} samples/s, start-up included", flush=True)
+
+    with ShardLoader(ref, batch_size=64) as loader:
+        picture_bytes = next(iter(loader))["image"][0].nbytes
+        samples, start = 0, time.perf_counter()
+        while time.perf_counter() - start < _STREAM_SECONDS:
+            samples += sum(len(batch["image"]) for batch in loader)
+        rate = samples / (time.perf_counter() - start)
+    print(f"streamed  {rate:,.0f} samples/s, {format_bytes(rate * picture_bytes)}/s of pictures, shuffled and checked")
+    print(f"version   {ref}")
+
+
+DEMO = Command("Record a small simulated dataset, shard it and stream it.", _declare, _run)
