@@ -1,5 +1,6 @@
 """The build against the decoding and resizing that it cannot avoid."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def build():
 
     def whole_build():
         shutil.rmtree(store, ignore_errors=True)
+        os.sync()  # or the build would wait for the disk to forget the last one
         return rate(command)
 
     # The pool is started and warm before the clock is, while the build pays for its own start.

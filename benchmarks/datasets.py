@@ -57,6 +57,7 @@ class Built:
         store = WORK / f"store-{len(list(WORK.glob('store-*')))}"
         built = pipeline.build(source, store, val_ratio=0, progress=False, **options)
         self.store, self.ref, self.samples, self.bytes = store, built.ref, built.samples, built.bytes
+        self.codec = options.get("codec", "raw")
         self.sample_bytes = built.bytes / built.samples
         self.shards = [store / shard.path for shard in open_version(built).manifest.shards]
 

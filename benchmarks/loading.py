@@ -1,8 +1,9 @@
 """The loader on a local disk."""
 
+import mmap
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import webdataset
@@ -12,19 +13,19 @@ from benchmarks import peers as peer_environment
 from benchmarks.datasets import DROID, WORK, built, two_cameras
 from benchmarks.measure import Result, epochs, evict, in_turns, per_second, rate
 from loaders import ShardLoader
-from loaders.disk import huge_buffer
+from loaders.pages import huge_buffer
 
 BATCH = 32
 
 
-def read_through(paths, block):
-    """Read files from start to end with O_DIRECT, into huge pages, which is the fastest way to."""
-    buffer, total = huge_buffer(block)[:block], 0
+def read_through(paths, buffer):
+    """Read files from start to end with O_DIRECT."""
+    total = 0
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
         while count := os.readv(descriptor, [buffer]):
             total += count
-            if count < block:
+            if count < len(buffer):
                 break
         os.close(descriptor)
     return total
@@ -33,26 +34,24 @@ def read_through(paths, block):
 def cold():
     data = two_cameras()
     evict(data.shards)
-
-    def sequential(readers, block):
-        def work():
-            with ThreadPoolExecutor(readers) as pool:
-                return sum(pool.map(read_through, [data.shards[n::readers] for n in range(readers)], [block] * readers))
-
-        return lambda: rate(work)
-
-    with ShardLoader(data.ref, BATCH, direct_io=True) as loader:
-        epochs(loader)
-        ways = [sequential(1, 1 << 20), sequential(1, 4 << 20), sequential(1, 16 << 20)]
-        ours, *theirs = in_turns(9, lambda: rate(lambda: epochs(loader)), *ways)
-    speed = ours * data.sample_bytes
-    yield Result(
-        f"cold, shuffled, O_DIRECT, {data.bytes / 1e9:.1f} GB",
-        f"{per_second(ours, data.sample_bytes)}, {speed / 1e9:.2f} GB/s",
-        f"sequential O_DIRECT: {max(theirs) / 1e9:.2f} GB/s",
-        speed / max(theirs),
-        at_least=0.85,
-    )
+    sizes = (1 << 20, 4 << 20, 16 << 20)
+    kinds = {
+        "ordinary memory, as `dd` does": [mmap.mmap(-1, size) for size in sizes],
+        "one reused huge-page buffer": [huge_buffer(size)[:size] for size in sizes],
+    }
+    for kind, buffers in kinds.items():
+        with ShardLoader(data.ref, BATCH, direct_io=True) as loader:
+            epochs(loader)
+            ways = [partial(rate, partial(read_through, data.shards, buffer)) for buffer in buffers]
+            ours, *theirs = in_turns(5, partial(rate, partial(epochs, loader)), *ways)
+        speed = ours * data.sample_bytes
+        yield Result(
+            f"cold, shuffled, O_DIRECT, {data.bytes / 1e9:.1f} GB",
+            f"{per_second(ours, data.sample_bytes)}, {speed / 1e9:.2f} GB/s",
+            f"sequential O_DIRECT into {kind}: {max(theirs) / 1e9:.2f} GB/s",
+            speed / max(theirs),
+            at_least=0.85,
+        )
 
 
 def stock_webdataset(urls, workers):
@@ -98,24 +97,24 @@ def peers():
 
 
 def step():
-    def spin(count):
-        total = 0
-        for number in range(count):
-            total += number * number
-
-    def seconds_a_step(batches):
+    def seconds_a_step(batches, work):
         start = time.perf_counter()
-        for _ in islice(batches, 20):
-            spin(work)
-        return (time.perf_counter() - start) / 20
+        for _ in islice(batches, 5):
+            total = 0
+            for number in range(work):
+                total += number * number
+        return (time.perf_counter() - start) / 5
 
-    work = 100_000
-    for _ in range(2):
-        work = round(work * 0.02 / seconds_a_step(range(20)))
     data = two_cameras()
     with ShardLoader(data.ref, BATCH) as loader:
         epochs(loader)
         stream = (batch for _ in range(100) for batch in loader)
-        fed, alone = in_turns(25, lambda: seconds_a_step(stream), lambda: seconds_a_step(range(20)))
+        work, rounds = 100_000, []
+        for _ in range(100):  # short turns, each sized anew to 20 ms, because a shared machine's speed drifts
+            before = seconds_a_step(range(5), work)
+            fed = seconds_a_step(stream, work)
+            rounds.append((fed, (before + seconds_a_step(range(5), work)) / 2))
+            work = round(work * 0.02 / rounds[-1][1])
+    fed, alone = (sum(column) / len(column) for column in zip(*rounds[1:], strict=True))
     ours = f"{fed * 1e3:.2f} ms, {BATCH} samples at {data.sample_bytes / 1e3:.0f} kB"
     yield Result("a pure-Python training step", ours, f"no loader: {alone * 1e3:.2f} ms", fed / alone, at_most=1.03)

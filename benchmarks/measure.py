@@ -56,3 +56,10 @@ def evict(paths):
 
 def per_second(samples, sample_bytes):
     return f"{samples:,.0f} samples/s at {sample_bytes / 1e3:,.0f} kB"
+
+
+def own_bytes(process, shared=True):
+    """Memory that is not a file's: the heap, and this process's part of shared memory."""
+    kinds = ("Pss_Anon:", "Pss_Shmem:") if shared else "Pss_Anon:"
+    with open(f"/proc/{process.pid}/smaps_rollup") as lines:
+        return sum(int(line.split()[1]) for line in lines if line.startswith(kinds)) * 1024

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loaders.mixture import Mixture
-from loaders.reads import Bytes, Decoder, Part, Read, join
+from loaders.reads import SECTOR, Bytes, Decoder, Read, first_parts
 from roboshard import chunking
 from roboshard.chunking import Ints, Mask
 from roboshard.codecs import CODECS
@@ -50,6 +50,13 @@ def _decoder(codec: str) -> Decoder | None:
     return None if codec == "raw" else CODECS[codec]().decode
 
 
+def _sectors(rows: int, least: int) -> Bytes:
+    """Rows of at least so many bytes, each made of whole, aligned sectors."""
+    width = least + -least % SECTOR
+    memory = np.empty(rows * width + SECTOR, np.uint8)
+    return memory[-memory.ctypes.data % SECTOR :][: rows * width].reshape(rows, width)
+
+
 class Assembly:
     """One batch in the making. Do its `reads`, which fill `memory` with its pictures, then `finish`."""
 
@@ -80,12 +87,12 @@ class _Share:
     """The samples of a batch that come from one dataset."""
 
     def __init__(self, mixture: Mixture, dataset: int, request: Request, memory: Bytes) -> None:
-        self._mixture, self._view = mixture, mixture.views[dataset]
+        self._mixture, self._view, self._request = mixture, mixture.views[dataset], request
         self.places = np.flatnonzero(request.datasets == dataset)
         self._mirrored = None if request.mirrored is None else request.mirrored[self.places]
         self._rows = self._view.selection.rows(request.samples[self.places])
         self._entries = entries = self._view.version.index.take(self._rows)
-        self._numbers = np.empty((len(entries), -(-int(entries["length"][:, -1].max()) // 8) * 8), np.uint8)
+        self._numbers = _sectors(len(entries), int(entries["length"][:, -1].max()))
         steps = self.places  # of `memory`
         if history := mixture.history:
             first = self._view.bounds(self._rows)[0]
@@ -94,33 +101,47 @@ class _Share:
             earlier = len(request.samples) + self.places[:, None] * history + np.arange(history)
             steps = np.concatenate([steps, earlier.ravel()])
         self._cameras = mixture.cameras[dataset]
-        self.reads = self._plan(entries, steps.tolist(), memory)
+        self.reads = self._plan(entries, steps, memory)
 
-    def _plan(self, entries: Array, steps: list[int], memory: Bytes) -> list[Read]:
-        version, slots = self._view.version, len(self._mixture.slots)
-        shards, decode = version.manifest.shards, _decoder(version.manifest.codec)
-        size = math.prod(self._mixture.picture_shape[1:])
-        filled = sorted(self._cameras.items(), key=lambda pair: pair[1])
-        offsets, lengths, checksums = (entries[field].tolist() for field in ("offset", "length", "xxh3"))
-        numbers = entries["shard"].tolist()
-        parts: list[tuple[str, Part]] = []
-        for entry in np.lexsort((entries["offset"][:, -1], entries["shard"])).tolist():
-            path, offset, length, checksum = (
-                shards[numbers[entry]].path,
-                offsets[entry],
-                lengths[entry],
-                checksums[entry],
+    def _plan(self, entries: Array, steps: Ints, memory: Bytes) -> list[Read]:
+        """This runs under the GIL for every batch, so it works on whole arrays."""
+        version, count, slots = self._view.version, len(self._numbers), len(self._mixture.slots)
+        order = np.lexsort((entries["offset"][:, -1], entries["shard"]))
+        filled = sorted(self._cameras, key=self._cameras.__getitem__)
+        columns = [*(self._cameras[slot] for slot in filled), -1]
+        lengths = entries["length"][order[:, None], columns]
+        lengths[order >= count, -1] = 0  # of a history, only the pictures are read
+        row, column = lengths.nonzero()
+        entry, field = order[row], np.array(columns)[column]
+
+        frames = memory[: len(self._request.samples) * self._mixture.sample_bytes]
+        frames = frames.reshape(-1, math.prod(self._mixture.picture_shape[1:]) or 1)
+        if len(row) < len(entries) * slots + count:
+            frames.reshape(-1, frames.shape[1] * slots)[steps] = 0
+        places = np.where(field < 0, ~entry, steps[entry] * slots + np.array([*filled, 0])[column]).tolist()
+        offsets, sizes = entries["offset"][entry, field].astype(np.int64), lengths[row, column].tolist()
+        numbers, decode = self._numbers, _decoder(version.manifest.codec)
+        targets = [frames[at] if at >= 0 else numbers[~at, :size] for at, size in zip(places, sizes, strict=True)]
+        decoders = [decode if at >= 0 else None for at in places]
+        parts = list(
+            zip(offsets.tolist(), sizes, entries["xxh3"][entry, field].tolist(), targets, decoders, strict=True)
+        )
+
+        shard, stops = entries["shard"][entry], offsets + sizes
+        firsts = first_parts(shard, offsets, stops).tolist()
+        storage, shards, compressed = version.storage, version.manifest.shards, decode is not None
+        addresses = None
+        if not compressed and not (frames.shape[1] * len(frames) and (frames.ctypes.data | frames.shape[1]) % SECTOR):
+            (frame_base, frame_size), (base, size) = ((a.ctypes.data, a.shape[1]) for a in (frames, numbers))
+            if not (offsets % SECTOR).any():
+                addresses = [frame_base + at * frame_size if at >= 0 else base + ~at * size for at in places]
+        reads = []
+        for number, a, b in zip(shard[firsts].tolist(), firsts, [*firsts[1:], len(parts)], strict=True):
+            start, stop = parts[a][0], parts[b - 1][0] + parts[b - 1][1]
+            reads.append(
+                Read(storage, shards[number].path, start, stop, parts[a:b], compressed, addresses and addresses[a:b])
             )
-            base = steps[entry] * slots * size
-            if len(filled) < slots or 0 in length:
-                memory[base : base + slots * size] = 0
-            for slot, camera in filled:
-                if length[camera]:
-                    target = memory[base + slot * size : base + (slot + 1) * size]
-                    parts.append((path, (offset[camera], length[camera], checksum[camera], target, decode)))
-            if entry < len(self._numbers):
-                parts.append((path, (offset[-1], length[-1], checksum[-1], self._numbers[entry, : length[-1]], None)))
-        return join(version.storage, parts)
+        return reads
 
     def finish(self) -> Batch:
         mixture, view, entries, count = self._mixture, self._view, self._entries, len(self._entries)
@@ -142,7 +163,7 @@ class _Share:
             "action_chunk": padded(arrays["action_chunk"], mixture.action_dim),
             "action_is_pad": arrays["action_is_pad"].copy(),
             "instruction": instructions,
-            "dataset_name": [view.version.name] * count,
+            "dataset_name": [view.name] * count,
             "episode_index": view.version.episodes["number"][entries["episode"]],
             "frame_index": entries["frame"].astype(np.int64),
         }

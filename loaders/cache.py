@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders.reads import Bytes, Part, Read, join, place
+from loaders.reads import Bytes, Part, Read, place
 from roboshard.errors import ConfigError
 
 _BLOCK = 4096
@@ -40,11 +40,13 @@ class RangeCache:
     def _folder(self, read: Read) -> str:
         return f"{self._root}/{read.path.rpartition('/')[2].removesuffix('.tar')}"
 
-    def serve(self, read: Read) -> list[Read]:
-        """Deliver the parts that are here, and return reads for the others."""
+    def serve(self, read: Read) -> Read | None:
+        """Deliver the parts that are here, and return a read for the others, if there are any."""
         folder = self._folder(read)
         missing = [part for part in read.parts if not self._serve(read, part, f"{folder}/{part[0]}")]
-        return [read] if len(missing) == len(read.parts) else join(read.storage, ((read.path, p) for p in missing))
+        if not missing:
+            return None
+        return read._replace(start=missing[0][0], stop=missing[-1][0] + missing[-1][1], parts=missing, addresses=None)
 
     def _serve(self, read: Read, part: Part, path: str) -> bool:
         try:
@@ -64,7 +66,7 @@ class RangeCache:
                         file.write(data[offset - read.start : offset - read.start + length].data)
 
     def _reserve(self, folder: str, parts: list[Part]) -> bool:
-        """Make sure that each part has a file that is paid for. One that is there already was damaged, or is in hand."""
+        """See that each part has a file that is paid for. One that is there already is damaged, or being written."""
         if self._full:
             return all(os.path.exists(f"{folder}/{part[0]}") for part in parts)
         with self._lock:

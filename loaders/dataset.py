@@ -4,6 +4,7 @@ import operator
 import os
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class ShardDataset(Reading):
             "dataset option", options, [*settings.keys(ViewOptions, ReadOptions), "framework", "keys"]
         )
         super().__init__(open_mixture(ref, settings.parse(ViewOptions, options)), settings.parse(ReadOptions, options))
+        self._read_options = replace(self._read_options, num_workers=1)  # the DataLoader has the workers
         self._deliver = Delivery(self._mixture, settings.parse(OutputOptions, options))
         self._starts = np.cumsum([0, *(len(view.selection) for view in self._mixture.views)])
         self._local: tuple[int, BatchReader] | None = None  # and the process that it belongs to

@@ -2,126 +2,181 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import numpy as np
-from xxhash import xxh3_64_intdigest
+from loaders.direct import DEPTH, ReadQueue, Transfer
+from loaders.pages import huge_buffer
+from loaders.reads import MAX_GAP, SECTOR, Bytes, Read, check_in_place, deliver
+from roboshard.errors import RoboshardError, StorageError
 
-from loaders.reads import MAX_GAP, Bytes, Read, deliver
-from roboshard.errors import StorageError
-
-QUEUE_DEPTH = 16  # reads at a time that go to the device
-_ALIGN = 4096
-_HUGE_PAGE = 2 << 20
+_THREADS = 16  # that wait for the device, where reads cannot be queued
+_PAGE = 4096  # the coarsest alignment that a device asks for
+_STAGING = 16 << 20  # bytes, for direct reads that cannot go straight into the batch
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
-def huge_buffer(size: int) -> Bytes:
-    """Memory in huge pages where Linux allows. A direct read then needs one transfer, and not one for every 4 kB."""
-    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(memory, np.uint8)
-    return array[-array.ctypes.data % _HUGE_PAGE :]
+def _failure(read: Read, error: OSError) -> RoboshardError:
+    if isinstance(error, FileNotFoundError):
+        return read.damaged("is missing")
+    return StorageError(f"Cannot read {read.storage.url(read.path)}: {error.strerror}.")
+
+
+def _pages(read: Read) -> tuple[int, int]:
+    """The offset and length of the whole pages that hold a read."""
+    start = read.start - read.start % _PAGE
+    return start, read.stop + -read.stop % _PAGE - start
+
+
+class _OwnThings(threading.local):
+    buffer: Bytes | None = None
+    queue: ReadQueue | None = None
 
 
 class DiskReader:
-    """Safe for several threads. It keeps up to `most_open` shards open, and opens the others for each read."""
+    """Safe for several threads. It keeps up to `most_open` shards open, and opens the others for each batch."""
 
     def __init__(self, direct: bool, most_open: int, spread: int) -> None:
         """`spread` is the number of threads that share a batch even when nothing waits for the device."""
         self._direct = direct and bool(_O_DIRECT)
+        self._can_queue = self._by_sector = self._direct
         self._most_open, self._spread = most_open, spread
-        self._open: dict[tuple[str, str], tuple[int, bool]] = {}
-        self._buffers = threading.local()
+        self._open: dict[tuple[str, str], int] = {}
+        self._own = _OwnThings()
         self._gap = memoryview(bytearray(MAX_GAP))
-        self._pool = ThreadPoolExecutor(max(QUEUE_DEPTH, spread))
+        self._pool = ThreadPoolExecutor(max(_THREADS, spread))
 
     def read_all(self, reads: Sequence[Read]) -> None:
-        # Copying from the page cache is fastest with few threads, and a device with many.
-        ways = self._spread if not self._direct and self._cached(reads[0]) and self._cached(reads[-1]) else QUEUE_DEPTH
-        if ways == 1 or len(reads) == 1:
-            self._read_each(reads)
+        # Copying from the page cache is fastest with few threads, and waiting for a device with many.
+        ready = self._can_queue or (not self._direct and self._cached(reads[0]) and self._cached(reads[-1]))
+        ways = min(self._spread if ready else _THREADS, len(reads))
+        if ways == 1:
+            self._read_some(reads)
             return
-        futures = [self._pool.submit(self._read_each, reads[way::ways]) for way in range(min(ways, len(reads)))]
+        futures = [self._pool.submit(self._read_some, reads[way::ways]) for way in range(ways)]
         wait(futures)  # for all, even after a failure: the batch's memory is about to be used again
         for future in futures:
             future.result()
 
     def _cached(self, read: Read) -> bool:
-        if (opened := self._open.get((read.storage.location, read.path))) and hasattr(os, "RWF_NOWAIT"):
-            with contextlib.suppress(OSError):
-                return os.preadv(opened[0], [self._gap[:1]], (read.start + read.stop) // 2, os.RWF_NOWAIT) > 0
-        return False
+        descriptor = self._open.get((read.storage.location, read.path))
+        try:
+            return descriptor is not None and os.preadv(descriptor, [self._gap[:1]], read.start, os.RWF_NOWAIT) > 0
+        except (OSError, AttributeError, NotImplementedError):
+            return False
 
-    def _read_each(self, reads: Sequence[Read]) -> None:
-        for read in reads:
-            key = (read.storage.location, read.path)
-            try:
-                opened = self._open.get(key) or self._open_shard(read)
-                if len(self._open) < self._most_open:
-                    self._open.setdefault(key, opened)
-                try:
-                    self._read(*opened, read)
-                finally:
-                    if self._open.get(key) is not opened:
-                        os.close(opened[0])
-            except FileNotFoundError:
-                raise read.damaged("is missing") from None
-            except OSError as error:
-                raise StorageError(f"Cannot read {read.storage.url(read.path)}: {error.strerror}.") from None
+    def _read_some(self, reads: Sequence[Read]) -> None:
+        for first in range(0, len(reads), DEPTH):
+            group = reads[first : first + DEPTH]
+            with contextlib.ExitStack() as stack:
+                opened = [
+                    (self._open.get((r.storage.location, r.path)) or self._open_shard(r, stack), r) for r in group
+                ]
+                if queue := self._queue():
+                    while opened:
+                        opened = opened[self._read_queued(queue, opened) :]
+                for descriptor, read in opened:
+                    try:
+                        self._read_one(descriptor, read)
+                    except OSError as error:
+                        raise _failure(read, error) from None
 
-    def _open_shard(self, read: Read) -> tuple[int, bool]:
-        """A descriptor, and whether it bypasses the page cache. Some file systems refuse that only when read."""
-        path = read.storage.url(read.path)
-        if self._direct:
+    def _open_shard(self, read: Read, stack: contextlib.ExitStack) -> int:
+        try:
+            path = read.storage.url(read.path)
+            descriptor = self._open_direct(path) if self._direct else os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise _failure(read, error) from None
+        key = (read.storage.location, read.path)
+        if len(self._open) >= self._most_open or self._open.setdefault(key, descriptor) != descriptor:
+            stack.callback(os.close, descriptor)
+        return descriptor
+
+    def _open_direct(self, path: str) -> int:
+        """Try the finest alignment first. A file system may refuse it, or O_DIRECT altogether, only when read."""
+        for unit in (SECTOR, _PAGE):
             try:
                 with contextlib.ExitStack() as undo:
                     descriptor = os.open(path, os.O_RDONLY | _O_DIRECT)
                     undo.callback(os.close, descriptor)
-                    os.preadv(descriptor, [self._buffer(_ALIGN).data], 0)
+                    buffer = self._buffer(4 * unit).data
+                    os.preadv(descriptor, [buffer[unit : 2 * unit], buffer[3 * unit :]], unit % _PAGE)
                     undo.pop_all()
-                    return descriptor, True
+                    return descriptor
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-        return os.open(path, os.O_RDONLY), False
+            self._by_sector = False
+        self._can_queue = False  # the kernel would do buffered reads one by one
+        return os.open(path, os.O_RDONLY)
+
+    def _queue(self) -> ReadQueue | None:
+        if self._can_queue and self._own.queue is None:
+            try:
+                self._own.queue = ReadQueue()
+            except OSError:
+                self._can_queue = False
+        return self._own.queue if self._can_queue else None
 
     def _buffer(self, size: int) -> Bytes:
-        buffer: Bytes | None = getattr(self._buffers, "own", None)
-        if buffer is None or len(buffer) < size:
-            buffer = self._buffers.own = huge_buffer(size)
-        return buffer[:size]
+        if self._own.buffer is None or len(self._own.buffer) < size:
+            self._own.buffer = huge_buffer(size)
+        return self._own.buffer[:size]
 
-    def _read(self, descriptor: int, direct: bool, read: Read) -> None:
-        if direct or any(part[4] for part in read.parts):
-            start, stop = read.start, read.stop
-            if direct:
-                start, stop = start - start % _ALIGN, stop + -stop % _ALIGN
-            buffer = self._buffer(stop - start)
-            count = os.preadv(descriptor, [buffer], start)  # type: ignore[list-item]
-            if start + count < read.stop:
-                raise read.damaged(f"is cut short: it ends before byte {read.stop:,}")
-            deliver(read, buffer[read.start - start :])
+    def _read_queued(self, queue: ReadQueue, opened: list[tuple[int, Read]]) -> int:
+        """Do as many of the reads as the staging memory has room for, and return their number."""
+        staging = self._buffer(max(_STAGING, _pages(opened[0][1])[1]))
+        base, used = staging.ctypes.data, 0
+        transfers: list[Transfer] = []
+        staged: list[int | None] = []  # where in `staging` each read's file offset 0 would be
+        for descriptor, read in opened:
+            if read.addresses and self._by_sector:
+                # The device writes each part straight into the batch, and only the headers between them here.
+                memory: list[int] = []
+                start = position = read.start
+                for (offset, length, _, _, _), address in zip(read.parts, read.addresses, strict=True):
+                    if offset > position:
+                        memory += (base + used, offset - position)
+                        used += offset - position
+                    position = offset + length + -length % SECTOR
+                    memory += (address, position - offset)
+                place = None
+            else:
+                start, length = _pages(read)
+                used += -used % _PAGE
+                memory, place = [base + used, length], used - start
+                used += length
+            if used > len(staging):
+                break
+            transfers.append((descriptor, start, memory))
+            staged.append(place)
+        with contextlib.closing(queue.run(transfers)) as results:
+            for number, count in results:
+                read, place, end = opened[number][1], staged[number], transfers[number][1] + count
+                if count < 0:
+                    raise _failure(read, OSError(-count, os.strerror(-count)))
+                if place is None:
+                    check_in_place(read, end)
+                else:
+                    deliver(read, staging[place + read.start : place + end])
+        return len(transfers)
+
+    def _read_one(self, descriptor: int, read: Read) -> None:
+        if self._direct or read.compressed:
+            start, length = _pages(read) if self._direct else (read.start, read.stop - read.start)
+            buffer = self._buffer(length)
+            deliver(read, buffer[read.start - start : os.preadv(descriptor, [buffer.data], start)])
             return
-        # The kernel copies each part straight into the batch, and it is checked there.
+        # The kernel copies each part straight into the batch.
         targets: list[Bytes | memoryview] = []
         position = read.start
         for offset, length, _, target, _ in read.parts:
-            if offset > position:
-                targets.append(self._gap[: offset - position])
-            targets.append(target)
+            targets += (self._gap[: offset - position], target)
             position = offset + length
-        if read.start + os.preadv(descriptor, targets, read.start) < read.stop:  # type: ignore[arg-type]
-            raise read.damaged(f"is cut short: it ends before byte {read.stop:,}")
-        for part in read.parts:
-            if xxh3_64_intdigest(part[3]) != part[2]:  # type: ignore[arg-type]
-                raise read.mismatch(part)
+        check_in_place(read, read.start + os.preadv(descriptor, targets, read.start))  # type: ignore[arg-type]
 
     def close(self) -> None:
         while self._open:
-            os.close(self._open.popitem()[1][0])
+            os.close(self._open.popitem()[1])

@@ -13,7 +13,7 @@ Reals = NDArray[np.float64]
 
 _DRAWS = 17  # for each picture: colour's chance and 4 amounts, perspective's and 8, the crop's and 2
 _LUMA = np.array([0.299, 0.587, 0.114])
-_TO_YIQ = np.array([_LUMA, [0.5959, -0.2746, -0.3213], [0.2115, -0.5227, 0.3112]])
+_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)  # the cross product with the grey axis
 _CORNERS = np.array([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
 
 
@@ -21,14 +21,11 @@ def _colour_maps(augment: Augment, draws: Reals) -> Reals:
     """(N, 3, 4): a matrix for each pixel, then a column for the picture's mean brightness. All four are linear."""
     strengths = np.array([augment.brightness, augment.contrast, augment.saturation, augment.hue])
     brightness, contrast, saturation, hue = ((2 * draws[:, 1:5] - 1) * strengths * (draws[:, :1] < augment.jitter)).T
-    chroma = (1 + saturation) * (draws[:, 0] >= augment.grayscale)
-    turn = np.zeros((len(draws), 3, 3))
-    turn[:, 0, 0] = 1
-    turn[:, 1, 1] = turn[:, 2, 2] = chroma * np.cos(2 * np.pi * hue)
-    turn[:, 2, 1] = chroma * np.sin(2 * np.pi * hue)
-    turn[:, 1, 2] = -turn[:, 2, 1]
+    chroma = ((1 + saturation) * (draws[:, 0] >= augment.grayscale))[:, None, None]
+    angle = 2 * np.pi * hue[:, None, None]
+    turn = np.eye(3) + np.sin(angle) * _ABOUT_GREY + (1 - np.cos(angle)) * (_ABOUT_GREY @ _ABOUT_GREY)
     maps = np.empty((len(draws), 3, 4))
-    maps[:, :, :3] = np.linalg.inv(_TO_YIQ) @ turn @ _TO_YIQ * (1 + contrast)[:, None, None]
+    maps[:, :, :3] = turn @ (chroma * np.eye(3) + (1 - chroma) * _LUMA) * (1 + contrast)[:, None, None]
     maps[:, :, 3] = -contrast[:, None]
     return np.asarray(maps * (1 + brightness)[:, None, None])
 
@@ -76,8 +73,8 @@ def distort(images: torch.Tensor, augment: Augment, key: int, positions: Ints, m
     batch, cameras = images.shape[0], images.shape[-4]
     pixels = images.movedim(-3, -1).view(-1, *images.shape[-2:], 3)
     steps = len(pixels) // (batch * cameras)
-    draws = uniform(key, positions, cameras * _DRAWS).reshape(batch, 1, cameras, _DRAWS)
-    draws = np.repeat(draws, steps, axis=1).reshape(-1, _DRAWS)
+    by_camera = uniform(key, positions, cameras * _DRAWS).reshape(batch, 1, cameras, _DRAWS)
+    draws = np.repeat(by_camera, steps, axis=1).reshape(-1, _DRAWS)
     at_once = len(pixels) if pixels.is_cuda else max(1, (1 << 20) // pixels[0].numel())  # stay in the CPU's cache
 
     def groups(chosen: Mask) -> list[Ints]:

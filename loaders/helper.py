@@ -1,34 +1,53 @@
-"""The helper process: it fills shared memory with the batches that its parent asks for."""
+"""A helper process: it fills shared memory with the batches that its parent asks for."""
 
 import contextlib
-import mmap
+import operator
 import os
 import resource
+import select
 import threading
+import time
 import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
-from loaders.assemble import Request
+from loaders.assemble import Batch, Request
 from loaders.mixture import Mixture
 from loaders.options import ReadOptions
+from loaders.pages import SharedSlots
 from loaders.reader import BatchReader
 from roboshard.errors import RoboshardError
 from roboshard.machine import exit_with_parent
 
+_NAP = 0.003  # seconds
+_NAPS = 100  # after which the cost of a wake-up no longer matters
+
 
 @dataclass(frozen=True)
 class Setup:
-    """The parent's first message. Each later one is (slot, Request), and is answered by (slot, batch or error)."""
+    """The parent's first message. Each later one is a slot and a request, answered by the slot and a batch or error."""
 
     mixture: Mixture
     options: ReadOptions
     slot_bytes: int
-    batches: int  # that are worked on at a time
+    batches: int  # that are worked on at a time; with 0, one is, in the thread that takes the requests
     spread: int  # threads for each of them
+
+
+def pack(values: Batch) -> Batch:
+    """Arrays as plain tuples, which cross a socket several times as fast."""
+    return {
+        k: (v.shape, v.dtype.str, bytearray(v.tobytes())) if type(v) is np.ndarray else v for k, v in values.items()
+    }
+
+
+def unpack(values: Batch) -> Batch:
+    return {key: np.ndarray(*value) if type(value) is tuple else value for key, value in values.items()}
 
 
 def _as_answer(error: Exception) -> Exception:
@@ -37,7 +56,7 @@ def _as_answer(error: Exception) -> Exception:
     return RuntimeError("The loader's helper process failed:\n" + "".join(traceback.format_exception(error)))
 
 
-def serve(socket: int, arena: int, parent: int) -> None:
+def serve(requests: int, replies: int, arena: int, parent: int) -> None:
     exit_with_parent(parent)  # the socket alone would not tell, if the parent has forked
     with contextlib.suppress(OSError, ValueError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -46,13 +65,29 @@ def serve(socket: int, arena: int, parent: int) -> None:
         # Or the thread that a request wakes would take the core from the trainer that sent it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with contextlib.suppress(EOFError, ConnectionError):
-        _answer_requests(Connection(socket), arena)
+        _answer_requests(Connection(requests), Connection(replies), arena)
     os._exit(0)  # without waiting for reads that nobody wants
 
 
-def _answer_requests(connection: Connection, arena: int) -> None:
-    setup: Setup = connection.recv()
-    slots = np.frombuffer(mmap.mmap(arena, 0), np.uint8).reshape(-1, setup.slot_bytes)
+def _incoming(requests: Connection) -> Iterator[Any]:
+    """Waking a process that waits on a socket costs the sender up to 0.2 ms, which is 1% of a fast training step.
+
+    So when requests are slow to come, and the trainer is what counts, this naps and looks instead of waiting.
+    """
+    watch = select.poll()
+    watch.register(requests, select.POLLIN)
+    while True:
+        if not watch.poll(1000 * _NAP):
+            for _ in range(_NAPS):
+                time.sleep(_NAP)
+                if watch.poll(0):
+                    break
+        yield requests.recv()
+
+
+def _answer_requests(requests: Connection, replies: Connection, arena: int) -> None:
+    setup: Setup = requests.recv()
+    slots = SharedSlots(arena, setup.slot_bytes)
     sending = threading.Lock()
     reader: BatchReader | Exception
     try:
@@ -61,15 +96,17 @@ def _answer_requests(connection: Connection, arena: int) -> None:
     except Exception as error:
         reader = error
 
-    def answer(slot: int, request: Request) -> None:
+    def answer(slot: int, request: dict[str, Any]) -> None:
         result: object
         try:
-            result = _as_answer(reader) if isinstance(reader, Exception) else reader.read(request, slots[slot])
+            if isinstance(reader, Exception):
+                raise reader
+            result = pack(reader.read(Request(**unpack(request)), slots[slot]))
         except Exception as error:
             result = _as_answer(error)
         with sending:
-            connection.send((slot, result))
+            replies.send((slot, result))
 
-    pool = ThreadPoolExecutor(setup.batches)
-    while True:
-        pool.submit(answer, *connection.recv())
+    start: Callable[..., object] = ThreadPoolExecutor(setup.batches).submit if setup.batches else operator.call
+    for slot, request in _incoming(requests):
+        start(answer, slot, request)

@@ -69,6 +69,7 @@ class ShardLoader(Reading):
             )
         self._epoch = self._position = 0
         self._begun = False  # whether a `for` has had its turn at this epoch
+        self._asked_for = False
         self._turn = 0  # counts iterations, so that an older one can tell it was replaced
 
     def __len__(self) -> int:
@@ -76,20 +77,31 @@ class ShardLoader(Reading):
         return self._schedule.count()
 
     @property
+    def samples(self) -> int:
+        """In a whole epoch, on all ranks together."""
+        return len(self._schedule.order)
+
+    @property
     def epoch(self) -> int:
-        return self._epoch
+        """The one in progress, or else the one that the next `for` gives."""
+        # A state that was saved at an epoch's last step leads on to the next, unless that epoch is asked for.
+        return self._epoch + (not self._begun and not self._asked_for and not self._schedule.count(self._position))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` this epoch. A state that was just loaded in the same epoch keeps its position."""
         if self._begun or epoch != self._epoch:
             self._seek(settings.integer(0)("epoch", epoch), 0)
+        self._asked_for = True
 
     def _seek(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._begun = epoch, position, False
+        self._epoch, self._position = epoch, position
+        self._begun = self._asked_for = False
         self._turn += 1
 
     def __iter__(self) -> Iterator[Batch]:
-        self._seek(*((self._epoch + 1, 0) if self._begun else (self._epoch, self._position)))
+        self._seek(
+            *((self._epoch + 1, 0) if self._begun or self.epoch > self._epoch else (self._epoch, self._position))
+        )
         self._begun, turn = True, self._turn
         key, augment = derive_key(self._key, "augment", self._epoch), self._augment
 
@@ -136,7 +148,7 @@ class ShardLoader(Reading):
                     f"The state was saved with {name} {state.get(name)}, and this loader has {value}.{hint}"
                 )
         epoch = settings.integer(0)("The state's epoch", state.get("epoch"))
-        self._seek(epoch, settings.integer(0, len(self._schedule.order))("The state's position", state.get("position")))
+        self._seek(epoch, settings.integer(0, self.samples)("The state's position", state.get("position")))
 
     def close(self) -> None:
         """Stop the helper process. Batches stay valid, and iterating again starts another."""

@@ -88,7 +88,7 @@ def _common_width(track: str, views: list[View], wanted: int | None, truncate: b
     if wanted is None or wanted >= most:
         return most if wanted is None else wanted, views
     if not truncate:
-        found = f"The {track} of {widest.version.name} has {most} dimensions, and {track}_dim is {wanted}"
+        found = f"The {track} of {widest.name} has {most} dimensions, and {track}_dim is {wanted}"
         raise ConfigError(f"{found}. Raise it, or set truncate to true to drop the last {most - wanted}.")
     return wanted, [replace(view, **{track: getattr(view, track).narrowed(wanted)}) for view in views]
 
@@ -101,7 +101,7 @@ def _with_mirror(view: View, augment: Augment | None) -> View:
         dimensions = view.option(signs)
         if dimensions is None and vector.statistics.width:
             found = f"A mirrored picture needs a mirrored {vector.track}"
-            raise ConfigError(f"{found}: give {option}, the dimensions of {view.version.name} that change sign, or [].")
+            raise ConfigError(f"{found}: give {option}, the dimensions of {view.name} that change sign, or [].")
         flipped.append(vector.positions(option, dimensions or ()))
     return replace(view, mirrored=(flipped[0], flipped[1]))
 
@@ -113,7 +113,8 @@ def _find_camera(cameras: tuple[Camera, ...], names: tuple[str, ...]) -> int | N
 
 def _fill_slots(views: list[View], options: ViewOptions) -> tuple[tuple[str, ...], tuple[dict[int, int], ...]]:
     known = list(dict.fromkeys(camera.name for view in views for camera in view.version.manifest.cameras))
-    slots = {name: PerDataset((name,), {}) for name in known} if options.cameras is None else options.cameras
+    by_name: dict[str, PerDataset[tuple[str, ...]]] = {name: PerDataset((name,), {}) for name in known}
+    slots = by_name if options.cameras is None else options.cameras
     filled: tuple[dict[int, int], ...] = tuple({} for _ in views)
     for slot, (label, names) in enumerate(slots.items()):
         for view, own in zip(views, filled, strict=True):
@@ -122,7 +123,7 @@ def _fill_slots(views: list[View], options: ViewOptions) -> tuple[tuple[str, ...
             if camera is not None:
                 own[slot] = camera
             elif wanted and names.common is None:
-                found = f"{view.version.name} has no camera {wanted[0]!r} for the slot {label!r}."
+                found = f"{view.name} has no camera {wanted[0]!r} for the slot {label!r}."
                 raise ConfigError(f"{found} {suggest(wanted[0], (camera.name for camera in cameras))}")
         if names.common and not any(slot in own for own in filled):
             raise ConfigError(f"There is no camera {names.common[0]!r}. {suggest(names.common[0], known)}")
@@ -133,9 +134,7 @@ def _common_size(views: list[View], filled: tuple[dict[int, int], ...]) -> Size:
     sizes = {}
     for view, own in zip(views, filled, strict=True):
         for camera in (view.version.manifest.cameras[place] for place in own.values()):
-            sizes[camera.height, camera.width] = (
-                f"{camera.name} of {view.version.name} is {camera.height}x{camera.width}"
-            )
+            sizes[camera.height, camera.width] = f"{camera.name} of {view.name} is {camera.height}x{camera.width}"
     if len(sizes) > 1:
         found = f"A batch has one picture size, but {' and '.join(sizes.values())}"
         raise ConfigError(f"{found}. Build with one --image-size, or choose with cameras=.")
@@ -149,6 +148,6 @@ def _check_extra(views: list[View], extra: tuple[str, ...]) -> None:
         for view in views:
             kept = [track for track in view.version.manifest.tracks if track not in BATCH_KEYS]
             if name not in kept:
-                raise ConfigError(f"{view.version.name} has no track {name!r}; --extra adds one. {suggest(name, kept)}")
+                raise ConfigError(f"{view.name} has no track {name!r}; --extra adds one. {suggest(name, kept)}")
         if len({view.version.track(name).shape[1:] for view in views}) > 1:
             raise ConfigError(f"The track {name!r} has different widths in the datasets.")

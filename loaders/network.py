@@ -53,7 +53,7 @@ class NetworkReader:
 
     def read_all(self, reads: Sequence[Read]) -> None:
         if self._cache:
-            reads = [rest for read in reads for rest in self._cache.serve(read)]
+            reads = list(filter(None, map(self._cache.serve, reads)))
         for last_try in (False, True):  # bytes can also be damaged on their way
             damaged = []
             for read, data in self._fetch(reads):
@@ -113,12 +113,8 @@ class NetworkReader:
         if job not in self._active:
             return
         if error is None:
-            data = np.frombuffer(request.result(), np.uint8)
-            if len(data) == job.read.stop - job.read.start:
-                self._latencies.append(time.monotonic() - sent)
-                self._end(job, data)
-            else:  # a body that was cut on the way is an error, so this is all that the object has
-                self._end(job, job.read.damaged(f"is cut short: it ends before byte {job.read.stop:,}"))
+            self._latencies.append(time.monotonic() - sent)
+            self._end(job, np.frombuffer(request.result(), np.uint8))
         else:
             self._failed(job, error)
         self._fill()
@@ -126,7 +122,7 @@ class NetworkReader:
     def _failed(self, job: _Job, error: BaseException) -> None:
         try:
             if "status code: 416" in str(error):
-                raise job.read.damaged(f"is cut short: it ends before byte {job.read.start:,}")
+                raise job.read.cut_short()
             retry.raise_if_final(error, job.read.storage.url(job.read.path))
         except NotFoundError:
             self._end(job, job.read.damaged("is missing"))

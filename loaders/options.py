@@ -82,6 +82,7 @@ def _byte_count(name: str, value: Any) -> int:
 class ViewOptions:
     """Which samples there are, and what each holds."""
 
+    names: PerDataset[str] | None = setting(None, per_dataset(settings.text))
     split: str = setting("train", choice(*SPLITS, "all"))
     episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
     drop_idle: float | None = setting(None, _idle)

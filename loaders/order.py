@@ -53,5 +53,5 @@ class Order:
         if whole := size // self.run_length:
             inside = runs < whole
             runs[inside] = permute(runs[inside], whole, words[inside, :ROUNDS])
-        shuffled = runs * self.run_length + within
+        shuffled: Ints = runs * self.run_length + within
         return (shuffled + (words[:, ROUNDS] % np.uint64(size)).astype(np.int64)) % size if turn else shuffled

@@ -1,27 +1,24 @@
-"""The parent's side of the helper process: starting it, asking ahead, and lending out shared memory."""
+"""Asking helper processes for batches ahead of time, and lending out the shared memory that they fill."""
 
-import contextlib
 import mmap
 import os
-import socket
-import subprocess
-import sys
-import tempfile
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable
-from multiprocessing.connection import Connection
+from dataclasses import replace
+from itertools import cycle
 from typing import TypeVar
 
 import numpy as np
 
 from loaders.assemble import Batch, Request, pictures
 from loaders.helper import Setup
+from loaders.link import Link
 from loaders.mixture import Mixture
 from loaders.options import ReadOptions
-from loaders.reader import is_remote
+from loaders.pages import HUGE, anonymous_file
+from loaders.reader import is_remote, wants_direct_io
 from loaders.reads import Bytes
-from roboshard.errors import RoboshardError
 from roboshard.machine import cores
 
 Label = TypeVar("Label")
@@ -29,98 +26,49 @@ Label = TypeVar("Label")
 _MEMORY = 256 << 20  # for batches that are read ahead, unless two are more
 _MOST_AHEAD = 64
 _MOST_LENT = 4  # batches that a caller can hold before it gets copies
-# The parent's import path goes first, so that the helper runs the same code wherever that was found.
-_START = "import sys; sys.path[:0] = sys.argv[4:]; from loaders.helper import serve; serve(*map(int, sys.argv[1:4]))"
-
-
-def _anonymous_file(size: int) -> int:
-    """Shared memory with no name: it cannot be left behind, and the size of /dev/shm does not limit it."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("roboshard-batches")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
-
-
-def _stop(process: "subprocess.Popen[bytes]", connection: Connection, owner: int) -> None:
-    connection.close()
-    if os.getpid() == owner:
-        process.kill()
-        process.wait()
+_SMALL_BATCH = 1024  # its requests fit in a socket's buffer, so a helper can leave them there while it answers
 
 
 class Prefetcher:
-    """One helper process. Any exception closes it, and then a new one is needed."""
+    """Any exception closes it, and then a new one is needed."""
 
     def __init__(self, mixture: Mixture, options: ReadOptions, batch_size: int, run_length: int = 1) -> None:
         self._mixture, self.batch_size, self._owner = mixture, batch_size, os.getpid()
-        self._slot_bytes = (batch_size * mixture.sample_bytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
-        threads = options.num_workers or min(cores(), 16)
+        size = max(1, batch_size * mixture.sample_bytes)
+        self._slot_bytes = size + -size % (HUGE if size > HUGE // 2 else mmap.PAGESIZE)
+        remote = is_remote(mixture)
+        # Processes, since threads in one spend a fifth of their time waiting for the GIL.
+        helpers = options.num_workers or min(4, max(1, cores() // 4) if remote else cores())
         # Batches come back in order, so keeping so many requests going takes more than so many asked for.
-        ahead = -(-2 * options.in_flight * run_length // batch_size) if is_remote(mixture) else 0
-        self._ahead = max(2, min(max(ahead, min(threads, 4) + 2), _MEMORY // self._slot_bytes, _MOST_AHEAD))
-        batches = self._ahead if is_remote(mixture) else min(threads, self._ahead)
-        self._free = list(reversed(range(self._ahead + 1 + _MOST_LENT)))
+        ahead = max(2 * helpers, -(-2 * options.in_flight * run_length // batch_size) if remote else 0)
+        self._ahead = max(2, min(ahead, _MEMORY // self._slot_bytes, _MOST_AHEAD))
+        helpers = min(helpers, self._ahead)
+        compressed = any(view.version.manifest.codec != "raw" for view in mixture.views)
+        setup = Setup(
+            mixture,
+            replace(options, in_flight=-(-options.in_flight // helpers), direct_io=wants_direct_io(mixture, options)),
+            self._slot_bytes,
+            batches=-(-self._ahead // helpers) if remote else int(batch_size > _SMALL_BATCH),
+            spread=max(1, min(cores() // helpers, 4)) if compressed else 1,
+        )
+        self._at_once = 1 if remote else max(1, min(self._ahead, _MEMORY // self._slot_bytes - self._ahead))
+        self._free = list(reversed(range(self._ahead + self._at_once + _MOST_LENT)))
+        self._ready: deque[tuple[int, Batch | Exception]] = deque()
         self._lent: dict[int, weakref.ref[Bytes]] = {}
-        self._asked: deque[int] = deque()
-        self._answers: dict[int, Batch | Exception] = {}
-
-        arena = _anonymous_file(len(self._free) * self._slot_bytes)
-        ours, theirs = socket.socketpair()
-        with ours, theirs, open(arena, "rb"):
-            self._arena = mmap.mmap(arena, 0)
-            numbers = (theirs.fileno(), arena, self._owner)
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, numbers), *map(os.path.abspath, sys.path)],
-                pass_fds=numbers[:2],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-                start_new_session=True,  # a signal to the trainer's group leaves it time to save
-            )
-            ours.setblocking(True)  # whatever socket.setdefaulttimeout says
-            theirs.setblocking(True)
-            self._connection = Connection(ours.detach())
-        self.close = weakref.finalize(self, _stop, self._process, self._connection, self._owner)
-        self._setup: Setup | None = Setup(mixture, options, self._slot_bytes, batches, -(-threads // batches))
+        self._asked: deque[tuple[Link, int]] = deque()
+        with open(anonymous_file(len(self._free) * self._slot_bytes), "rb") as arena:
+            self._arena = mmap.mmap(arena.fileno(), 0)
+            self._links = [Link(setup, arena.fileno()) for _ in range(helpers)]
+        self._turns = cycle(self._links)
 
     @property
     def usable(self) -> bool:
-        """False once closed, and in a forked child, which needs a helper of its own."""
-        return self.close.alive and os.getpid() == self._owner
+        """False once closed, and in a forked child, which needs helpers of its own."""
+        return all(link.close.alive for link in self._links) and os.getpid() == self._owner
 
-    @contextlib.contextmanager
-    def _talking(self) -> Generator[None, None, None]:
-        try:
-            yield
-        except (EOFError, ConnectionError):
-            self.close()
-            status = self._process.returncode
-            raise RoboshardError(
-                f"The loader's helper process ended with status {status}. Did memory run out?"
-            ) from None
-        except BaseException:
-            self.close()  # half a message may have gone through
-            raise
-
-    def _ask(self, request: Request) -> None:
-        self._reclaim()
-        self._asked.append(self._free.pop())
-        with self._talking():
-            if self._setup:
-                self._connection.send(self._setup)
-                self._setup = None
-            self._connection.send((self._asked[-1], request))
-
-    def _next_answer(self) -> tuple[int, Batch | Exception]:
-        with self._talking():
-            while self._asked[0] not in self._answers:
-                slot, answer = self._connection.recv()
-                self._answers[slot] = answer
-            slot = self._asked.popleft()
-            return slot, self._answers.pop(slot)
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
 
     def _reclaim(self) -> None:
         for slot in [slot for slot, memory in self._lent.items() if memory() is None]:
@@ -129,6 +77,7 @@ class Prefetcher:
 
     def _lend(self, slot: int) -> Bytes:
         """The slot's memory. Every view of it, in NumPy or torch, keeps this array alive, and so the slot taken."""
+        self._reclaim()
         memory = np.frombuffer(self._arena, np.uint8, self._slot_bytes, slot * self._slot_bytes)
         if len(self._lent) < _MOST_LENT:
             self._lent[slot] = weakref.ref(memory)
@@ -138,23 +87,46 @@ class Prefetcher:
 
     def batches(self, requests: Iterable[tuple[Label, Request]]) -> Generator[tuple[Label, Batch], None, None]:
         """Each request's batch, in order. What an earlier call left unread is thrown away."""
-        while self._asked:
-            self._free.append(self._next_answer()[0])
         waiting = iter(requests)
         labels: deque[Label] = deque()
+        ready: deque[Label] = deque()
 
         def top_up() -> None:
-            while len(labels) < self._ahead and (entry := next(waiting, None)):
-                labels.append(entry[0])
-                self._ask(entry[1])
-
-        top_up()
-        while labels:
-            slot, answer = self._next_answer()
-            if isinstance(answer, Exception):
-                self.close()  # rather than wait for the batches after it, which may each take as long to fail
-                raise answer
-            label = labels.popleft()
-            top_up()
             self._reclaim()
-            yield label, pictures(self._mixture, len(answer["sample_mask"]), self._lend(slot)) | answer
+            while len(labels) < self._ahead and (entry := next(waiting, None)):
+                link, slot = next(self._turns), self._free.pop()
+                labels.append(entry[0])
+                self._asked.append((link, slot))
+                link.ask(slot, entry[1])
+
+        try:
+            while self._ready:
+                self._free.append(self._ready.pop()[0])
+            while self._asked:
+                link, slot = self._asked.popleft()
+                link.answer(slot)
+                self._free.append(slot)
+            top_up()
+            while labels:
+                # A training step empties the processor's caches, after which this code runs several times as slowly.
+                # So it deals with all the answers that are in, and the next few steps cost next to nothing.
+                while (
+                    labels and len(self._ready) < self._at_once and (not self._ready or self._asked[0][0].has_answer())
+                ):
+                    link, slot = self._asked.popleft()
+                    self._ready.append((slot, link.answer(slot)))
+                    ready.append(labels.popleft())
+                top_up()
+                while self._ready:
+                    slot, answer = self._ready.popleft()
+                    if isinstance(answer, Exception):
+                        raise answer
+                    yield (
+                        ready.popleft(),
+                        pictures(self._mixture, len(answer["instruction"]), self._lend(slot)) | answer,
+                    )
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.close()  # half a message may have gone through, and the batches after a failed one may take as long
+            raise

@@ -32,7 +32,7 @@ class Reading:
     def preprocessor(self, dataset: int | str | None = None) -> Preprocessor:
         """What a robot needs to see as a policy saw. In a mixture, say for which dataset, by position or name."""
         mixture = self._mixture
-        names = [view.version.name for view in mixture.views]
+        names = [view.name for view in mixture.views]
         places = [p for p, view in enumerate(mixture.views) if dataset in (None, p, *view.aliases)]
         if len(places) != 1:
             raise ConfigError(f"Name one dataset, or give its position. {suggest(str(dataset), names)}")

@@ -43,8 +43,8 @@ class Vector:
         names = self.statistics.names
         for dimension in dimensions:
             if dimension not in (names if isinstance(dimension, str) else range(len(names))):
-                found = f"{option}: the {self.track} of {self.version.name} has {len(names)} dimensions, and no {dimension!r}."
-                raise ConfigError(f"{found} {suggest(str(dimension), names)}")
+                found = f"the {self.track} of {self.version.name} has {len(names)} dimensions, and no {dimension!r}."
+                raise ConfigError(f"{option}: {found} {suggest(str(dimension), names)}")
         return [names.index(dimension) if isinstance(dimension, str) else dimension for dimension in dimensions]
 
 
@@ -69,16 +69,20 @@ class View:
     def as_stored(self) -> bool:
         """Whether the shards' own numbers are the right ones. Otherwise they come from the tracks."""
         manifest = self.version.manifest
-        stored = (manifest.state, manifest.action, manifest.chunk, 1, [], None)
+        stored = (manifest.state, manifest.action, manifest.chunk, 1, False, None)
         wanted = (
             self.state.statistics,
             self.action.statistics,
             self.chunk,
             self.stride,
-            self.relative[0],
+            bool(self.relative[0]),
             self.mirrored,
         )
         return wanted == stored and self.state.adapted is None and self.action.adapted is None
+
+    @property
+    def name(self) -> str:
+        return self.aliases[1]
 
     def option(self, values: PerDataset[T] | None) -> T | None:
         return values.get(*self.aliases) if values else None
@@ -101,7 +105,8 @@ class View:
 
 
 def open_view(version: Version, reference: str, options: ViewOptions) -> View:
-    aliases, manifest, episodes = (reference, version.name), version.manifest, version.episodes
+    name = (options.names and options.names.get(reference)) or version.name
+    aliases, manifest, episodes = (reference, name), version.manifest, version.episodes
     chosen = (
         np.full(len(episodes), True) if options.split == "all" else episodes["split"] == SPLITS.index(options.split)
     )
@@ -113,8 +118,8 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
         version,
         aliases,
         select(version, chosen, options.drop_idle, options.max_steps_per_episode),
-        _vector(version, "state", options.state_adapter, options.normalize_state or options.normalize),
-        _vector(version, "action", options.action_adapter, options.normalize),
+        _vector(version, name, "state", options.state_adapter, options.normalize_state or options.normalize),
+        _vector(version, name, "action", options.action_adapter, options.normalize),
         options.chunk or manifest.chunk,
         (options.stride and options.stride.get(*aliases)) or 1,
     )
@@ -127,20 +132,18 @@ def _training(version: Version) -> Selection:
     return select(version, training)
 
 
-def _vector(version: Version, track: str, adapter: Adapter | None, method: Method | None) -> Vector:
+def _vector(version: Version, name: str, track: str, adapter: Adapter | None, method: Method | None) -> Vector:
     statistics: Statistics = getattr(version.manifest, track)
     method = method or statistics.method
     if adapter is None:
         return Vector(version, track, statistics.using(method))
     raw = version.track(track).span(0, len(version.index))
-    first = np.asarray(adapter(raw[0].copy(), version.name))
+    first = np.asarray(adapter(raw[0].copy(), name))
     adapted = np.empty((len(raw), first.size), np.float32)
     for row, vector in enumerate(raw):
-        result = np.asarray(adapter(vector.copy(), version.name), np.float32)
+        result = np.asarray(adapter(vector.copy(), name), np.float32)
         if result.shape != (first.size,) or not np.isfinite(result).all():
-            raise ConfigError(
-                f"{track}_adapter gave {result} for {version.name}; it must give finite vectors of one length."
-            )
+            raise ConfigError(f"{track}_adapter gave {result} for {name}; it must give finite vectors of one length.")
         adapted[row] = result
     training = _training(version)
     spans = list(zip(training.starts, training.starts + training.lengths, strict=True))
@@ -156,7 +159,7 @@ def make_relative(view: View, pairs: bool | dict[int | str, int | str] | None) -
     statistics, state_width = view.action.statistics, view.state.statistics.width
     if pairs is True:
         if statistics.width != state_width:
-            found = f"{view.version.name} has {statistics.width} action and {state_width} state dimensions"
+            found = f"{view.name} has {statistics.width} action and {state_width} state dimensions"
             raise ConfigError(f"{found}, so relative=True is unclear. Pair them, as in relative={{0: 0, 1: 1}}.")
         pairs = {place: place for place in range(state_width)}
     moved = view.action.positions("relative", tuple(pairs))

@@ -1,13 +1,8 @@
-"""A build from start to finish."""
+"""The ways to start a build from Python."""
 
-import contextlib
 import logging
 import os
-import platform
-import tempfile
-from datetime import UTC, datetime
-from functools import partial
-from importlib import metadata
+from collections.abc import Mapping
 from typing import Any, Literal, overload
 
 from pipeline.config import read_recipe
@@ -15,11 +10,12 @@ from pipeline.outcome import Built, Estimate
 from pipeline.recipe import Recipe
 from roboshard import settings
 from roboshard.errors import ConfigError
-from roboshard.progress import format_bytes
-from roboshard.storage import LocalStorage
-from roboshard.store import Store, open_version
+from roboshard.store import open_version
+from roboshard.training_config import parse_training_config
 
 Location = str | os.PathLike[str] | None
+
+_SET_BY_CONFIG = ("source", "store", "image_size", "val_ratio", "allow_missing_video", "tag")
 
 _log = logging.getLogger("roboshard")
 
@@ -44,61 +40,42 @@ def build(
     recipe = Recipe.parse(given)
     if missing := [key.upper() for key, value in places.items() if value is None]:
         raise ConfigError(f"Give a {' and a '.join(missing)}, as arguments or as keys of the --config file.")
-    return _build(settings.text("SOURCE", places["source"]), settings.text("STORE", places["store"]), recipe, progress)
+    source, store = (settings.text(key.upper(), value) for key, value in places.items())
 
-
-def _build(source_location: str, store_location: str, recipe: Recipe, shown: bool) -> Built | Estimate:
-    # Imported here, so that `roboshard --help` works without the pipeline extra.
-    from pipeline.estimate import check_room, estimate
+    # Imported late, so that `roboshard --help` works without the pipeline extra, and workers start meanwhile.
     from pipeline.executors import open_executor
-    from pipeline.plan import make_plan
-    from pipeline.publish import write_objects
-    from pipeline.schema import resolve
-    from pipeline.sharding import Sharder
-    from pipeline.sources import open_source
-    from pipeline.spool import Spool
-    from pipeline.survey import survey
 
-    store = Store(store_location)
-    storage = store.storage
-    pinned = open_version(recipe.stats_from) if recipe.stats_from else None
-    with contextlib.ExitStack() as stack:
-        if isinstance(storage, LocalStorage) and not recipe.dry_run:
-            storage.sweep()
-            stack.callback(storage.sweep)
-        executor = stack.enter_context(open_executor(recipe.workers, recipe.ray))
-        source = open_source(source_location)
-        description = source.describe()
-        schema = resolve(recipe, description)
-        executor.check_access(source.storage, None if recipe.dry_run else storage)
-        spool = Spool(stack.enter_context(tempfile.TemporaryFile() if recipe.dry_run else storage.scratch()))
-        episodes, faults = survey(source, schema, recipe, executor, spool, shown)
-        plan = make_plan(
-            source, description, schema, recipe, pinned.manifest if pinned else None, episodes, faults, spool
+    with open_executor(recipe.workers, recipe.ray) as executor:
+        from pipeline.run import run_build
+
+        return run_build(source, store, recipe, executor, progress)
+
+
+def build_datasets(config: Mapping[str, Any] | str | os.PathLike[str], **options: Any) -> list[Built | Estimate]:
+    """Build each dataset of a training configuration into the store where `loaders.build_dataloader` looks for it.
+
+    `options` are those of `build`. A `dir` that is already a store is left as it is.
+    """
+    parsed = parse_training_config(config)
+    data = parsed.data
+    if fixed := sorted(key for key in _SET_BY_CONFIG if options.pop(key, None) is not None):
+        raise ConfigError(f"With a training configuration, {fixed[0]} comes from the file. Change it there.")
+    results: list[Built | Estimate] = []
+    for entry in parsed.datasets:
+        if entry.is_store:
+            _log.info("%s is a store already: %s", entry.name, open_version(entry.dir))
+            continue
+        _log.info("Building %s.", entry.name)
+        recipe = {"cameras": entry.camera_keys, "chunk": data.action_chunk_size}
+        recipe |= {key: value for key, value in options.items() if value is not None}
+        results.append(
+            build(
+                entry.dir,
+                parsed.store(entry),
+                image_size=data.image_size,
+                val_ratio=data.val_ratio,
+                allow_missing_video=data.dummy_image_on_missing_video,
+                **recipe,
+            )
         )
-        if recipe.dry_run:
-            return estimate(source, plan, executor.slots)
-        sharder = Sharder(source, storage, executor, spool, recipe.on_bad_episode == "skip", shown)
-        plan, made = sharder.run(plan, partial(check_room, source, storage, plan))
-        manifest = write_objects(storage, description, schema, recipe, plan, made, spool)
-
-    skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
-    for number, fault in skipped.items():
-        _log.warning("Skipped episode %d: %s.", number, fault)
-    provenance = _provenance() | {"source": source.storage.location, "stats_from": pinned and str(pinned)}
-    id = store.publish(manifest, provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
-    samples, size = sum(shard.samples for shard in manifest.shards), sum(shard.size for shard in manifest.shards)
-    reused = sum(entry.reused for entry in made)
-    counts = f"{samples:,} samples from {len(plan.episodes):,} episodes, {format_bytes(size)}"
-    _log.info("%s: %d shards written, %d reused.", counts, len(made) - reused, reused)
-    store_name = store_location.rstrip("/")
-    return Built(store_name, id, len(plan.episodes), samples, size, len(made) - reused, reused, tuple(skipped))
-
-
-def _provenance() -> dict[str, Any]:
-    libraries = {}
-    for name in ("roboshard", "av", "numpy", "numcodecs", "simplejpeg"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            libraries[name] = metadata.version(name)
-    created = datetime.now(UTC).isoformat(timespec="milliseconds")
-    return {"format": 1, "created": created, "host": platform.node(), "libraries": libraries}
+    return results

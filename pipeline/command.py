@@ -6,10 +6,11 @@ import sys
 from dataclasses import fields
 from typing import NoReturn
 
-from pipeline.api import build
-from pipeline.config import read_recipe
+from pipeline.api import build, build_datasets
 from pipeline.recipe import Recipe, flag
 from roboshard import cli
+from roboshard.training_config import is_training_config
+from roboshard.yaml_file import read_yaml
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +22,17 @@ def _declare(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag(setting.name), action="store_const", const=True, help=help)
         else:
             parser.add_argument(flag(setting.name), metavar=shape, help=help)
-    parser.add_argument("--config", metavar="FILE.yaml", help="settings in a file; flags override it")
+    parser.add_argument(
+        "--config", metavar="FILE.yaml", help="a recipe, which flags override, or a training configuration"
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    print(build(**vars(arguments)))
+    if arguments.config and is_training_config(read_yaml(arguments.config)):
+        for result in build_datasets(**vars(arguments)):
+            print(result)
+    else:
+        print(build(**vars(arguments)))
 
 
 BUILD = cli.Command("Turn a dataset into a version in a store, and print STORE@ID.", _declare, _run)
@@ -41,7 +48,7 @@ def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn
         arguments.config = arguments.config or recipe
         arguments.source = arguments.source or os.environ.get(f"{name}_SOURCE") or None
         arguments.store = arguments.store or os.environ.get(f"{name}_STORE") or None
-        arguments.ray = arguments.ray or (arguments.config and read_recipe(arguments.config).get("ray")) or "auto"
+        arguments.ray = arguments.ray or (arguments.config and read_yaml(arguments.config).get("ray")) or "auto"
         _run(arguments)
 
     job = cli.Command(BUILD.summary, _declare, run)

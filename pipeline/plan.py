@@ -5,8 +5,6 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from pipeline.faults import Faults
 from pipeline.packing import Piece, pack
 from pipeline.recipe import Recipe
@@ -17,7 +15,7 @@ from pipeline.split import assign_splits
 from pipeline.spool import Spool
 from pipeline.survey import Kept
 from pipeline.writer import ShardFormat
-from roboshard import npy, tar
+from roboshard import tar
 from roboshard.errors import ConfigError, SourceError
 from roboshard.geometry import Size
 from roboshard.manifest import SPLITS, Camera, Manifest, Split
@@ -62,8 +60,7 @@ class Plan:
 
 
 def raw_picture_bytes(format: ShardFormat) -> int:
-    shapes = [(camera.height, camera.width, 3) for camera in format.cameras]
-    return sum(tar.member_size(len(npy.header(np.dtype("u1"), shape)) + shape[0] * shape[1] * 3) for shape in shapes)
+    return sum(tar.member_size(tar.BLOCK + camera.height * camera.width * 3) for camera in format.cameras)
 
 
 def _numbers_bytes(format: ShardFormat, episode: Kept) -> int:

@@ -68,6 +68,7 @@ def _recorded(recipe: Recipe, schema: Schema, plan: Plan) -> dict[str, Any]:
     return {
         **{key: getattr(recipe, key) for key in ("image_size", "resize", "codec", "chunk", "val_ratio", "shard_mb")},
         **{key: value and str(value) for key, value in spans.items()},
+        "allow_missing_video": schema.allow_missing_video,
         "cameras": list(schema.cameras),
         "state": schema.vectors["state"],
         "action": schema.vectors["action"],

@@ -19,7 +19,7 @@ class Receipt:
 
     shard: Shard | None
     rows: bytes
-    faults: dict[int, tuple[str, str]]  # reason and detail, by episode
+    faults: dict[int, str]  # what was found, by episode
 
     def save(self, storage: Storage, key: str) -> None:
         body = msgspec.msgpack.encode(self)

@@ -81,7 +81,8 @@ class Sharder:
         if receipt.shard:
             rows = np.frombuffer(receipt.rows, index_dtype(len(plan.format.cameras)))
             made[key] = Made(receipt.shard, self.spool.park(rows), reused)
-        faults.update({number: BadEpisode(*fault) for number, fault in receipt.faults.items()})
+        # One reason for all: an episode that spans shards can fail in several ways, and in any order.
+        faults.update({number: BadEpisode("frames cannot be read", found) for number, found in receipt.faults.items()})
 
     def _recall(self, plan: Plan, keys: list[str], made: dict[str, Made], faults: Faults) -> None:
         kept = {file.path.rpartition("/")[2] for file in self.storage.list(receipts.FOLDER)}
@@ -97,7 +98,7 @@ class Sharder:
 
     def _write(self, plan: Plan, todo: dict[str, PlannedShard], made: dict[str, Made], faults: Faults) -> None:
         keys = sorted(todo, key=lambda key: -todo[key].samples)  # so that the last tasks to finish are short
-        threads = self.executor.threads(len(keys))
+        threads = self.executor.prepare([todo[key].samples for key in keys])
         tasks = (self._task(plan, todo[key], threads) for key in keys)
         with Progress("writing", sum(shard.samples for shard in todo.values()), "samples", self.shown) as progress:
             for place, receipt in self.executor.run(write_shard, tasks):

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from roboshard.sample import NumbersLayout, describe, sample_key
 from roboshard.storage import Draft, FileInfo, Storage
 
 REVISION = 1  # raise it whenever the same task would write other bytes, or another kind of receipt
-_STEPS_AT_ONCE = 256
+_PACKED_AT_ONCE = 64  # steps
 
 Range = tuple[int, int, int]  # offset, length, xxh3
 
@@ -43,6 +44,10 @@ class ShardFormat:
     @cached_property
     def numbers(self) -> NumbersLayout:
         return NumbersLayout(self.state.width, self.action.width, self.chunk)
+
+    @cached_property
+    def steps_at_once(self) -> int:
+        return max(1, (2 << 20) // (1024 + sum(camera.height * camera.width * 3 for camera in self.cameras)))
 
     @cached_property
     def digest(self) -> bytes:
@@ -89,18 +94,20 @@ class ShardTask:
 def write_shard(task: ShardTask) -> Receipt:
     """Publish the shard, unless an episode in it turns out bad. Then go on decoding, to name every such episode."""
     rows = np.zeros(sum(len(part.state) for part in task.stretches), index_dtype(len(task.format.cameras)))
-    faults = {}
+    faults: dict[int, str] = {}
     with task.storage.draft() as draft, contextlib.closing(task.source):
         writer = _SampleWriter(draft, task.format, rows)
         for part in task.stretches:
             frames = resized(task.source, task.format, part.footage, part.first_frame, len(part.state), task.threads)
             try:
                 with contextlib.closing(frames):
-                    for pictures, (frame, numbers) in zip(frames, _numbers(task.format, part), strict=True):
-                        if not faults:
-                            writer.add(part, frame, pictures, numbers)
+                    steps = zip(frames, _numbers(task.format, part), strict=True)
+                    # Decoding empties the processor's caches, so the writing is done several steps at a time.
+                    while group := list(islice(steps, task.format.steps_at_once)):
+                        for pictures, (frame, numbers) in () if faults else group:
+                            writer.add(sample_key(part.uid, frame), frame, pictures, numbers)
             except BadEpisode as error:
-                faults[part.episode] = (error.reason, error.detail)
+                faults[part.episode] = error.detail
         if faults:
             receipt = Receipt(None, b"", faults)
         else:
@@ -126,15 +133,20 @@ def resized(
             yield [None if p is None else resize(p) for resize, p in zip(resizers, pictures, strict=True)]
 
 
-def _numbers(format: ShardFormat, part: Stretch) -> Iterator[tuple[int, dict[str, Array]]]:
-    """Each step's frame number and arrays."""
+def _numbers(format: ShardFormat, part: Stretch) -> Iterator[tuple[int, bytes]]:
+    """Each step's frame number and small members."""
     state, action = format.state.normalize(part.state), format.action.normalize(part.action)
-    for start in range(0, len(state), _STEPS_AT_ONCE):
-        steps = np.arange(start, min(start + _STEPS_AT_ONCE, len(state)))
+    for start in range(0, len(state), _PACKED_AT_ONCE):
+        steps = np.arange(start, min(start + _PACKED_AT_ONCE, len(state)))
         windows, is_pad = chunking.future(steps, len(action) - 1, format.chunk)
+        packed = []
         for step, window, pad in zip(steps.tolist(), windows, is_pad, strict=True):
+            frame = part.first_frame + step
             arrays = {"state": state[step], "raw_state": part.state[step], "raw_action": part.action[step]}
-            yield part.first_frame + step, arrays | {"action_chunk": action[window], "action_is_pad": pad}
+            arrays |= {"action_chunk": action[window], "action_is_pad": pad}
+            description = describe(part.texts[part.instruction[step]], part.episode, frame)
+            packed.append((frame, format.numbers.pack(sample_key(part.uid, frame), arrays, description)))
+        yield from packed
 
 
 class _SampleWriter:
@@ -145,8 +157,7 @@ class _SampleWriter:
         self._codec = CODECS[format.codec]()
         self._count = 0
 
-    def add(self, part: Stretch, frame: int, pictures: list[Pixels | None], arrays: dict[str, Array]) -> None:
-        key = sample_key(part.uid, frame)
+    def add(self, key: str, frame: int, pictures: list[Pixels | None], numbers: bytes) -> None:
         ranges: list[Range] = []
         for camera, picture in zip(self._format.cameras, pictures, strict=True):
             if picture is None:
@@ -156,8 +167,6 @@ class _SampleWriter:
             size = len(head) + len(body)
             self._draft.write(tar.header(f"{key}.image.{camera.name}.{self._codec.extension}", size) + head)
             ranges.append(self._append(body, size))
-        instruction = part.texts[part.instruction[frame - part.first_frame]]
-        numbers = self._format.numbers.pack(key, arrays, describe(instruction, part.episode, frame))
         ranges.append(self._append(numbers, len(numbers)))
         if self._draft.size > MAX_SHARD_BYTES:
             raise ConfigError("A shard would pass the limit of 4 GiB. Lower --shard-mb or --image-size.")

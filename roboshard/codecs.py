@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 import simplejpeg
 
-from roboshard import npy
+from roboshard import npy, tar
 from roboshard.geometry import Pixels
 
 JPEG_QUALITY = 95
@@ -26,7 +26,8 @@ class _Raw:
     extension = "npy"
 
     def encode(self, picture: Pixels) -> tuple[bytes, memoryview]:
-        return npy.header(picture.dtype, picture.shape), picture.data.cast("B")
+        # The header fills a tar block, so the pixels start on a sector and a device can write them into a batch.
+        return npy.header(picture.dtype, picture.shape, tar.BLOCK), picture.data.cast("B")
 
     def decode(self, body: Pixels, pixels: Pixels) -> None:
         pixels[:] = body

@@ -75,7 +75,9 @@ class Statistics:
     def normalize(self, raw: Floats) -> Floats:
         """(..., width) to the same shape. Nothing is clipped."""
         offset, scale = self._affine
-        return np.divide(raw - offset, scale, out=np.zeros(raw.shape, np.float32), where=scale != 0)
+        normalized = np.zeros(raw.shape, np.float32)
+        np.divide(raw - offset, scale, out=normalized, where=scale != 0)
+        return normalized
 
     def denormalize(self, normalized: Floats) -> Floats:
         offset, scale = self._affine
@@ -105,7 +107,9 @@ def measure(name: str, values: Floats) -> Dimension:
         below, above = float(values[math.floor(place)]), float(values[math.ceil(place)])
         return below + (above - below) * (place % 1)
 
-    return Dimension(name, *map(_float32, (mean, math.sqrt(variance), low, high, quantile(0.01), quantile(0.99))))
+    measured = (mean, math.sqrt(variance), low, high, quantile(0.01), quantile(0.99))
+    mean, std, low, high, q01, q99 = map(_float32, measured)
+    return Dimension(name, mean, std, low, high, q01, q99)
 
 
 def measure_all(names: Sequence[str], count: int, rows: Callable[[], Iterable[Floats]]) -> Statistics:

@@ -12,10 +12,10 @@ Array = NDArray[Any]
 
 
 @lru_cache(maxsize=256)
-def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """A version 1.0 header for a C-ordered array, padded to a multiple of 64 bytes."""
+def header(dtype: np.dtype[Any], shape: tuple[int, ...], unit: int = 64) -> bytes:
+    """A version 1.0 header for a C-ordered array, padded to a multiple of `unit` bytes."""
     text = f"{{'descr': {dtype.descr if dtype.names else dtype.str!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
-    text += " " * (-(len(text) + 11) % 64) + "\n"
+    text += " " * (-(len(text) + 11) % unit) + "\n"
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 

@@ -114,7 +114,7 @@ class Ranges:
     spans: tuple[tuple[int, int], ...]
 
     def mask(self, numbers: Ints) -> Mask:
-        return np.searchsorted(np.array(self.spans, np.int64).ravel(), numbers, side="right") % 2 == 1
+        return (np.searchsorted(np.array(self.spans, np.int64).ravel(), numbers, side="right") % 2).astype(bool)
 
     def unmatched(self, numbers: Ints) -> "Ranges":
         """The spans in which none of `numbers` lies."""

@@ -1,4 +1,4 @@
-"""Samples a second of a peer, in its second shuffled epoch, with the best of 0, 2 and 4 workers: rate.py PEER ROOT FPS"""
+"""A peer's samples a second in its second shuffled epoch, with the best of 0, 2 and 4 workers: PEER ROOT FPS"""
 
 import sys
 import time

@@ -17,7 +17,6 @@ def open_executor(workers: int | None, ray_address: str | None) -> Iterator[Exec
 
         executor: Executor = RayExecutor(ray_address, workers)
     else:
-        count = workers or cores()
-        executor = PoolExecutor(count) if count > 1 else Executor()
+        executor = PoolExecutor(workers) if (workers or cores()) > 1 else Executor()
     with contextlib.closing(executor):
         yield executor

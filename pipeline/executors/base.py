@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from roboshard.errors import StorageError
@@ -35,8 +35,8 @@ class Executor:
         """How many tasks run at a time."""
         return 1
 
-    def threads(self, tasks: int) -> int:
-        """How many threads each of so many tasks should decode with."""
+    def prepare(self, sizes: Sequence[int]) -> int:
+        """Get ready for decoding tasks of these sizes, and say how many threads each should use."""
         return 1
 
     def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:

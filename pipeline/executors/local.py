@@ -1,9 +1,9 @@
-"""A pool of processes on this machine. loky's need no `__main__` guard, and it notices when one dies."""
+"""Worker processes on this machine. loky's need no `__main__` guard, and it notices when one dies."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from importlib import import_module
 from itertools import islice
 from typing import Any
 
@@ -11,33 +11,28 @@ import loky
 
 from pipeline.executors.base import DEATHS, Executor, Result, Task, attempt
 from roboshard.errors import RoboshardError
-from roboshard.machine import exit_with_parent
+from roboshard.machine import cores, exit_with_parent
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+_FEW_WAVES = 8
 
 
 def _start_worker(parent: int) -> None:
     os.setpgid(0, 0)  # Ctrl-C goes to the driver alone, which stops the workers without a traceback from each
     exit_with_parent(parent)
+    import_module("pipeline.writer")
 
 
-class PoolExecutor(Executor):
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+class _Worker:
+    """A pool of one, since a death takes a whole pool's tasks with it."""
+
+    def __init__(self) -> None:
         self._pool: Any = None
 
-    @property
-    def slots(self) -> int:
-        return self._workers
-
-    def threads(self, tasks: int) -> int:
-        # With few shards, the last ones would leave cores idle. With many, decoder threads only cost.
-        return 1 if tasks >= 8 * self._workers else min(8, max(2, self._workers // max(tasks, 1)))
-
-    def _submit(self, function: Callable[[Task], Result], task: Task) -> "Future[Result]":
+    def submit(self, function: Callable[[Task], Result], task: Task) -> "Future[Result]":
         if self._pool is None:
             self._pool = loky.ProcessPoolExecutor(
-                self._workers, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD
+                1, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD
             )
         try:
             future: Future[Result] = self._pool.submit(attempt, function, task)
@@ -46,30 +41,55 @@ class PoolExecutor(Executor):
             future.set_exception(error)
         return future
 
+    def stop(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(kill_workers=True)
+            self._pool = None
+
+
+class PoolExecutor(Executor):
+    def __init__(self, workers: int | None) -> None:
+        self._fixed = workers is not None
+        self._cores = self._at_once = workers or cores()
+        self._workers = [_Worker() for _ in range(2 * self._cores)]
+        for worker in self._workers[: min(self._cores, 4)]:
+            worker.submit(bool, None)  # so that they import while the driver does
+
+    @property
+    def slots(self) -> int:
+        return self._cores
+
+    def prepare(self, sizes: Sequence[int]) -> int:
+        # With few shards, cores would idle: three on two cores take as long as four. So even out the waves, by letting
+        # more tasks share the cores, or, with fewer tasks than cores, by giving their decoders threads.
+        count = max(1, round(sum(sizes) / max(sizes, default=1)))
+        waves = count // self._cores
+        self._at_once = -(-count // waves) if 0 < waves < _FEW_WAVES and not self._fixed else self._cores
+        return min(8, -(-self._cores // count))
+
     def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:
-        waiting = enumerate(tasks)
-        running: dict[Future[Result], tuple[int, Task]] = {}
-        deaths: Counter[int] = Counter()
+        waiting, idle = enumerate(tasks), self._workers[: self._at_once][::-1]
+        running: dict[Future[Result], tuple[_Worker, int, Task, int]] = {}
         while True:
-            for place, task in islice(waiting, self._workers + 1 - len(running)):
-                running[self._submit(function, task)] = (place, task)
+            for place, task in islice(waiting, len(idle)):
+                worker = idle.pop()
+                running[worker.submit(function, task)] = (worker, place, task, 0)
             if not running:
                 return
-            done = wait(running, return_when=FIRST_COMPLETED).done
-            broken = [future for future in done if isinstance(future.exception(), BrokenExecutor)]
-            for future in done.difference(broken):
-                yield running.pop(future)[0], future.result()
-            if broken:  # one death takes the whole pool down
-                self.close()
-                deaths.update(place for place, _ in running.values())
-                if max(deaths.values()) > DEATHS:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                worker, place, task, deaths = running.pop(future)
+                if not isinstance(future.exception(), BrokenExecutor):
+                    idle.append(worker)
+                    yield place, future.result()
+                elif deaths < DEATHS:
+                    worker.stop()
+                    running[worker.submit(function, task)] = (worker, place, task, deaths + 1)
+                else:
                     raise RoboshardError(
                         f"Workers died {DEATHS + 1} times on the same task. If memory ran out, lower --workers; "
                         "the same command goes on from here."
                     )
-                running = {self._submit(function, task): (place, task) for place, task in running.values()}
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(kill_workers=True)
-            self._pool = None
+        for worker in self._workers:
+            worker.stop()

@@ -2,9 +2,17 @@
 
 from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Source, Steps
 from roboshard.errors import SourceError
-from roboshard.storage import open_storage
+from roboshard.storage import Storage, open_storage
 
 __all__ = ["BadEpisode", "CameraInfo", "Column", "Description", "Episode", "Picture", "Source", "Steps", "open_source"]
+
+
+def _open_storage(location: str) -> Storage:
+    if location.startswith("hf://"):
+        from pipeline.sources.hub import HubStorage
+
+        return HubStorage(location)
+    return open_storage(location)
 
 
 def open_source(location: str) -> Source:
@@ -12,7 +20,7 @@ def open_source(location: str) -> Source:
     from pipeline.sources.lerobot.layout import INFO, Listing
     from pipeline.sources.lerobot.source import LeRobotSource
 
-    storage = open_storage(location)
+    storage = _open_storage(location)
     files = list(storage.list())
     if not files:
         raise SourceError(f"There is no dataset at {storage.location}: it is empty or does not exist.")

@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from pipeline.sources.base import BadEpisode
 from roboshard.geometry import MAX_SIDE, Pixels
@@ -21,14 +21,15 @@ def decode_image(data: bytes, where: str) -> Pixels:
     """RGB (H, W, 3) from the bytes of an image file."""
     try:
         if data.startswith(b"\xff\xd8"):
-            check_size(*simplejpeg.decode_jpeg_header(data)[:2], where)
+            height, width, *_ = simplejpeg.decode_jpeg_header(data)
+            check_size(height, width, where)
             return np.asarray(simplejpeg.decode_jpeg(data))
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             check_size(image.height, image.width, where)
             if image.mode.startswith(("I", "F")):
                 raise BadEpisode("not a colour picture", f"{where} holds depth or other values wider than 8 bits")
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadEpisode("unreadable picture", f"{where} is none of {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise BadEpisode("unreadable picture", f"{where} is damaged ({error})") from None

@@ -38,7 +38,8 @@ def cells(storage: Storage, file: FileInfo, column: str, rows: Iterable[int]) ->
         if column not in parquet.schema_arrow.names:
             raise BadEpisode("missing column", f"{file.path} has no column {column!r}")
         starts = np.cumsum([0, *(parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups))])
-        batches, values, first, group = iter(()), [], 0, -1
+        values: Any = []
+        batches, first, group = iter(()), 0, -1
         for row in rows:
             if row < first or row >= starts[group + 1]:
                 group = int(np.searchsorted(starts, row, side="right")) - 1

@@ -21,8 +21,7 @@ TOLERANCE = 0.25  # of a frame's duration
 _SPARE = 2  # frames at the end that cast no doubt on pairing wall-clock rows by position
 # A playlist named .mp4 must not make FFmpeg open other files or addresses.
 _CONTAINER = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
-# By default a decoder paints over damage with parts of other frames.
-_DECODER = {"err_detect": "explode", "max_pixels": str(MAX_SIDE**2)}
+_DECODER = {"max_pixels": str(MAX_SIDE**2)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +103,8 @@ class VideoReader:
                 return iter(())
             # With B-frames a seek can land on a keyframe that is decoded before `time` and shown after it.
             if target == 0 or first.pts is None or self._seconds(first.pts) <= time + slack:
-                return chain([first], packets)
+                # In an open GOP, frames that are shown before the keyframe need others that were not read.
+                return (p for p in chain([first], packets) if p.pts is None or p.pts >= (first.pts or p.pts))
             back = 2 * back + 0.5
 
     def _decode(self, times: Seconds, slack: float) -> Iterator[av.VideoFrame]:
@@ -135,7 +135,7 @@ class VideoReader:
                 raise BadEpisode("missing frames", found)
             row = start
             for frame in self._decode(times[start:stop], slack):
-                if frame.pts is None or frame.is_corrupt:
+                if frame.pts is None or frame.is_corrupt:  # the decoder has painted over damage from other frames
                     raise BadEpisode("unreadable video", f"{path} has a damaged frame near {times[start]:.3f} s")
                 if row == stop or self._seconds(frame.pts) < times[row] - slack:
                     continue

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from roboshard.errors import NotFoundError, StorageError, StoreError
 from roboshard.storage.base import Draft, FileInfo, Storage
@@ -25,7 +25,7 @@ class _DraftFile(io.FileIO):
 
     _started = 0
 
-    def write(self, data: bytes, /) -> int:  # type: ignore[override]
+    def write(self, data: Any, /) -> int:
         count = super().write(data)
         end = self.tell()
         if end - self._started >= _WRITEBACK and hasattr(os, "posix_fadvise"):

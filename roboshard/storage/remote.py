@@ -28,7 +28,7 @@ def _info(path: str, meta: Any) -> FileInfo:
 
 class RemoteStorage(Storage):
     def __init__(self, url: str) -> None:
-        self.location = url.rstrip("/")
+        self.location = self._address = url.rstrip("/")
         scheme = url.partition("://")[0]
         if scheme not in SCHEMES:
             raise ConfigError(f"{url} has the unknown scheme {scheme!r}. {suggest(scheme, SCHEMES)}")
@@ -45,7 +45,7 @@ class RemoteStorage(Storage):
     @cached_property
     def client(self) -> Client:
         try:
-            return connect(self.location, self.headers())
+            return connect(self._address, self.headers())
         except (exceptions.BaseError, ValueError) as error:
             raise ConfigError(f"Cannot use {self.location}: {summary(error)}") from None
 
@@ -76,7 +76,7 @@ class RemoteStorage(Storage):
             result = self.client.get(file.path, options={"range": (start, stop)})
             if result.meta["size"] != file.size:
                 raise StorageError(f"{self.url(file.path)} changed while it was in use. Run the command again.")
-            data = memoryview(result.bytes())  # type: ignore[arg-type]
+            data = memoryview(result.bytes())
             if len(data) != stop - start:
                 raise OSError(f"got {len(data)} of {stop - start} bytes")
             return data

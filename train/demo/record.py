@@ -84,7 +84,8 @@ def record(root: Path, episodes: int, seed: int = 0) -> int:
     pq.write_table(pa.table(table), _place(root, _DATA.format(chunk_index=0, file_index=0)))
     pq.write_table(pa.Table.from_pylist(records), _place(root, "meta/episodes/chunk-000/file-000.parquet"))
     # LeRobot reads this file with pandas, and expects the text as the index.
-    as_index = {"index_columns": ["task"], "column_indexes": [], "columns": []}
+    text = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+    as_index = {"index_columns": ["task"], "column_indexes": [], "columns": [text]}
     listed = pa.table({"task_index": range(len(tasks)), "task": tasks}, metadata={"pandas": json.dumps(as_index)})
     pq.write_table(listed, root / "meta/tasks.parquet")
     (root / "meta/info.json").write_text(json.dumps(_info(episodes, len(rows), len(tasks)), indent=2))

@@ -1,0 +1,115 @@
+"""The loader on an object store: MinIO on loopback, 30 ms away."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import boto3
+
+from benchmarks.datasets import DROID, WORK, built, repeated, two_cameras
+from benchmarks.loading import BATCH, stock_webdataset
+from benchmarks.measure import Result, epochs, in_turns, per_second, rate
+from loaders import ShardLoader
+from roboshard.storage import open_storage
+from tests.servers import Proxy
+from tests.support import free_port, is_listening, wait_until
+
+_KEYS = {"AWS_ACCESS_KEY_ID": "testkey", "AWS_SECRET_ACCESS_KEY": "testsecret", "AWS_REGION": "us-east-1"}
+_MINIO = {"MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret"}
+_MINIO |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
+_PUBLIC = {
+    "Effect": "Allow",
+    "Principal": {"AWS": ["*"]},
+    "Action": ["s3:GetObject"],
+    "Resource": ["arn:aws:s3:::bench/*"],
+}
+
+
+@contextlib.contextmanager
+def listening(port, *arguments, **variables):
+    with subprocess.Popen(list(map(str, arguments)), env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: is_listening(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def distant_bucket(*stores):
+    """Yields the address of a bucket with these stores, and points the AWS variables at it."""
+    if not shutil.which("minio"):
+        sys.exit("This benchmark needs `minio` on the PATH; conda-forge has it as minio-server.")
+    near, far = free_port(), free_port()
+    with (
+        listening(
+            near, "minio", "server", WORK / "minio", "--address", f"127.0.0.1:{near}", "--quiet", **_MINIO
+        ) as server,
+        listening(far, sys.executable, Path(__file__).with_name("latency.py"), far, near, 0.03) as address,
+        mock.patch.dict(os.environ, _KEYS | {"AWS_ENDPOINT_URL": address, "ROBOSHARD_HOME": str(WORK / "mirror")}),
+    ):
+        client = boto3.client("s3", endpoint_url=server)
+        client.create_bucket(Bucket="bench")
+        client.put_bucket_policy(Bucket="bench", Policy=json.dumps({"Version": "2012-10-17", "Statement": [_PUBLIC]}))
+        for path in (path for store in stores for path in store.rglob("*") if path.is_file()):
+            with path.open("rb") as body:
+                client.put_object(Bucket="bench", Key=str(path.relative_to(WORK)), Body=body)
+        os.sync()
+        yield address
+
+
+def download(data):
+    """Fetch all shards at once, each in one request, and throw the bytes away."""
+    client = open_storage(f"s3://bench/{data.store.name}").client
+
+    def fetch(path):
+        return sum(map(len, client.get(f"shards/{path.name}").stream(1 << 20)))
+
+    with ThreadPoolExecutor(len(data.shards)) as pool:
+        return sum(pool.map(fetch, data.shards)) / data.sample_bytes
+
+
+def against_download(data, target=None, **options):
+    with ShardLoader(f"s3://bench/{data.store.name}", BATCH, **options) as loader:
+        epochs(loader)
+        ours, whole = in_turns(5, partial(rate, partial(epochs, loader)), partial(rate, partial(download, data)))
+    what = ", ".join(["30 ms away", data.codec, *(f"{name}={value}" for name, value in options.items())])
+    theirs = f"whole objects: {whole * data.sample_bytes / 1e6:,.0f} MB/s"
+    return Result(what, per_second(ours, data.sample_bytes), theirs, ours / whole, at_least=target)
+
+
+def remote():
+    raw, small = two_cameras(), built(repeated(DROID, 7000), codec="jpeg", cameras="wrist_left")
+    with distant_bucket(raw.store, small.store) as address:
+        ref = f"s3://bench/{raw.store.name}"
+        yield against_download(raw, 0.75)
+        urls = [f"{address}/bench/{raw.store.name}/shards/{path.name}" for path in raw.shards]
+        with ShardLoader(ref, BATCH) as loader:
+            epochs(loader)
+            ours, *theirs = in_turns(
+                1, partial(rate, partial(epochs, loader)), *(stock_webdataset(urls, n) for n in (0, 2))
+            )
+        best = max(theirs)
+        yield Result(
+            "30 ms away, raw", per_second(ours, raw.sample_bytes), f"webdataset: {best:,.0f}/s", ours / best, at_least=2
+        )
+        for run_length in (1, 8):
+            yield against_download(small, run_length=run_length)
+
+        with Proxy(address) as counter, mock.patch.dict(os.environ, AWS_ENDPOINT_URL=counter.url):
+            with ShardLoader(ref, BATCH, cache_dir=WORK / "cache") as loader:
+                epochs(loader)
+                first = len(counter.requests)
+                speed = rate(partial(epochs, loader))
+            later = len(counter.requests) - first
+        theirs = f"the first epoch: {first:,} requests"
+        yield Result(
+            "a fully cached epoch", per_second(speed, raw.sample_bytes), theirs, later, at_most=0, unit=" requests"
+        )

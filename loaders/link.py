@@ -1,0 +1,72 @@
+"""The parent's end of one helper process."""
+
+import os
+import pickle
+import select
+import subprocess
+import sys
+import weakref
+from multiprocessing.connection import Connection, Pipe
+
+from loaders.assemble import Batch, Request
+from loaders.helper import Setup, pack, unpack
+from roboshard.errors import RoboshardError
+
+# The parent's import path goes first, so that the helper runs the same code wherever that was found.
+_START = "import sys; sys.path[:0] = sys.argv[5:]; from loaders.helper import serve; serve(*map(int, sys.argv[1:5]))"
+
+
+def _stop(process: "subprocess.Popen[bytes]", connections: tuple[Connection, ...], owner: int) -> None:
+    for connection in connections:
+        connection.close()
+    if os.getpid() == owner:
+        process.kill()
+        process.wait()
+
+
+class Link:
+    def __init__(self, setup: Setup, arena: int) -> None:
+        # A socket for each direction: on a single one, reading an answer would wake a helper that waits for a request.
+        (self._requests, their_requests), (self._replies, their_replies) = Pipe(), Pipe()
+        with their_requests, their_replies:
+            descriptors = (their_requests.fileno(), their_replies.fileno(), arena)
+            numbers = map(str, (*descriptors, os.getpid()))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, *numbers, *map(os.path.abspath, sys.path)],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+                start_new_session=True,  # a signal to the trainer's group leaves it time to save
+            )
+        self.close = weakref.finalize(self, _stop, self._process, (self._requests, self._replies), os.getpid())
+        self._watch = select.poll()
+        self._watch.register(self._replies, select.POLLIN)
+        self._setup: Setup | None = setup  # sent with the first request, so that helpers start side by side
+        self._answers: dict[int, Batch | Exception] = {}
+
+    def _died(self) -> RoboshardError:
+        self.close()
+        return RoboshardError(f"A helper process of the loader ended with status {self._process.returncode}.")
+
+    def ask(self, slot: int, request: Request) -> None:
+        try:
+            if self._setup:
+                self._requests.send(self._setup)
+                self._setup = None
+            self._requests.send_bytes(pickle.dumps((slot, pack(vars(request)))))
+        except ConnectionError:
+            raise self._died() from None
+
+    def has_answer(self) -> bool:
+        return bool(self._answers or self._watch.poll(0))
+
+    def answer(self, slot: int) -> Batch | Exception:
+        """Wait until the helper has done with a slot."""
+        try:
+            while slot not in self._answers:
+                self._answers.update([self._replies.recv()])
+        except (EOFError, OSError):
+            raise self._died() from None
+        answer = self._answers.pop(slot)
+        return answer if isinstance(answer, Exception) else unpack(answer)

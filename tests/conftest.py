@@ -1,0 +1,71 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.recordings import Recording
+from tests.support import build
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """No test can find the user's cloud accounts, caches or cluster, and every client has keys and a local address."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "RAY_", "DROID_", "HF_TOKEN")) or name in (
+                "RANK",
+                "WORLD_SIZE",
+            ):
+                patch.delenv(name)
+        variables = {
+            "AWS_ACCESS_KEY_ID": "testkey",
+            "AWS_SECRET_ACCESS_KEY": "testsecret",
+            "AWS_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": home / "absent",
+            "AWS_SHARED_CREDENTIALS_FILE": home / "absent",
+            "HF_HOME": home / "hub",
+            "ROBOSHARD_HOME": home / "roboshard",
+        }
+        for name, value in variables.items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture
+def recording(tmp_path):
+    """A dataset that the test may change."""
+    return Recording(tmp_path / "source")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture(scope="session")
+def arm_recording(tmp_path_factory):
+    return Recording(tmp_path_factory.mktemp("arm-source"), (9, 20, 3, 12, 30, 17))
+
+
+@pytest.fixture(scope="session")
+def arm(arm_recording, tmp_path_factory):
+    """A store to read, of several shards. Episode 3 is held out."""
+    place = tmp_path_factory.mktemp("stores") / "arm"
+    return build(arm_recording, place, val_episodes=3, shard_mb=0.4, extra="force,success")
+
+
+@pytest.fixture(scope="session")
+def rover_recording(tmp_path_factory):
+    return Recording(tmp_path_factory.mktemp("rover-source"), (7, 11, 5), version=2, cameras=("hand",), widths=(4, 4))
+
+
+@pytest.fixture(scope="session")
+def rover(rover_recording, tmp_path_factory):
+    """Another robot, with one camera and other widths. Episode 2 is held out."""
+    return build(rover_recording, tmp_path_factory.mktemp("stores") / "rover", val_episodes=2)

@@ -1,0 +1,52 @@
+"""Throwaway Ray clusters that stay on loopback."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support import ENVIRONMENT, ROOT, free_port, wait_until
+
+
+@contextlib.contextmanager
+def private_environment():
+    """The variables under which a Ray head contacts nothing outside this machine."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, since sockets are made in it
+        # A head that finds this file in HOME does not look for a cloud provider's metadata service.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        environment = os.environ | ENVIRONMENT
+        environment |= {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}/unused",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_GRAFANA_HOST": "DISABLED",
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        }
+        subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, capture_output=True, check=True)
+        yield environment
+
+
+@contextlib.contextmanager
+def head(**variables):
+    """Start a head in the checkout, with these variables on the cluster. Yields the environment for its clients."""
+    with private_environment() as environment:
+        port, dashboard, log = free_port(), free_port(), Path(environment["HOME"], "head.log")
+        arguments = (
+            "ray start --head --block --disable-usage-stats --object-store-memory 200000000 --num-cpus 2 "
+            f"--node-ip-address 127.0.0.1 --port {port} --dashboard-host 127.0.0.1 --dashboard-port {dashboard}"
+        )
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                arguments.split(), env=environment | variables, cwd=ROOT, stdout=output, stderr=output
+            )
+        try:
+            wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)
+            assert process.poll() is None, log.read_text()
+            addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+            yield environment | addresses
+        finally:
+            process.terminate()
+            process.wait()

@@ -1,0 +1,107 @@
+"""The commands, as a user runs them."""
+
+import contextlib
+import os
+import pty
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from roboshard.cli import main
+from roboshard.store import open_version
+from tests.support import build, command, flip_byte, shard_paths
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
+
+
+def test_build_prints_the_reference_alone_and_plain_progress(run, recording, store):
+    status, out, err = run("build", recording.root, "--image-size", "32", store, "--workers", 1)
+    assert (status, out) == (0, f"{store}@{open_version(store).id}\n")
+    assert re.search(r"^writing: 44/44 samples, [\d,]+ samples/s, 0:00:00 left$", err, re.MULTILINE)
+    assert "\x1b" not in err
+
+
+def test_a_terminal_gets_a_bar(recording, store):
+    reader, terminal = pty.openpty()
+    arguments = command("build", recording.root, store, "--workers", 1)
+    shown = b""
+    with subprocess.Popen(arguments, stderr=terminal, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
+        os.close(terminal)
+        with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as screen:
+            while data := screen.read(4096):
+                shown += data
+    assert b"\x1b[" in shown
+    assert b"44/44 samples" in shown
+
+
+def test_dry_run(run, recording, store):
+    status, out, _ = run("build", recording.root, store, "--dry-run", "--workers", 1)
+    assert status == 0
+    assert [line.split()[0] for line in out.splitlines()] == [
+        "episodes",
+        "samples",
+        "shards",
+        "raw",
+        "zstd",
+        "jpeg",
+        "time",
+    ]
+
+
+def test_info_and_urls(run, arm):
+    out = run("info", arm.store)[1]
+    for words in (arm.id, "91 in 6 episodes", "val      12 samples in 1 episodes", "front 32x64, wrist 32x64 (raw)"):
+        assert words in out
+    assert run("urls", arm)[1].split() == list(map(str, shard_paths(arm, "train")))
+    assert run("urls", arm, "--split", "val")[1].split() == list(map(str, shard_paths(arm, "val")))
+
+
+def test_versions_lists_the_newest_first_with_tags(run, recording, store):
+    first, second = build(recording, store, tag="v1"), build(recording, store, chunk=2)
+    lines = [line.split() for line in run("versions", store)[1].splitlines()]
+    assert [(line[0], line[-1]) for line in lines] == [(second.id, "latest"), (first.id, "v1")]
+
+
+def test_verify_finds_a_flipped_byte_in_any_file(run, arm, store):
+    shutil.copytree(arm.store, store)
+    assert run("verify", store)[0] == 0
+    for path in [path for folder in ("shards", "objects", "versions") for path in (store / folder).iterdir()]:
+        flip_byte(path, -1)
+        status, _, err = run("verify", store)
+        assert (status, path.name in err) == (1, True)
+        flip_byte(path, -1)
+
+
+def test_deleting_what_verify_names_and_rebuilding_repairs_it(run, recording, store):
+    built = build(recording, store)
+    flip_byte(shard_paths(built)[0], 5000)
+    os.unlink(re.search(r"\S+\.tar", run("verify", store)[2])[0])
+    assert build(recording, store).shards_written == 1
+    assert run("verify", store)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["biuld"], "Did you mean 'build'"),
+        (["build", "a", "b", "--codek", "raw"], "Did you mean '--codec'"),
+        (["build", "a"], "Give a STORE"),
+        (["build", "ftp://a/b", "c"], "unknown scheme 'ftp'"),
+        (["build", "--config", "absent.yaml"], "Cannot read absent.yaml"),
+        (["info", "nowhere"], "There is no store"),
+        (["versions", "nowhere"], "There is no store"),
+    ],
+)
+def test_an_expected_failure_is_one_message(run, arguments, message):
+    status, out, err = run(*arguments)
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err

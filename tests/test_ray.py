@@ -1,0 +1,119 @@
+"""Builds on real Ray clusters."""
+
+import os
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+import pipeline
+from roboshard.store import open_version
+from tests import local_ray
+from tests.recordings import Recording
+from tests.support import LEROBOT, ROOT, build, command, needs_shared, python, wait_until
+
+DROID = LEROBOT / "droid-layout-v30"
+
+
+@pytest.fixture(scope="module")
+def droid_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("ray") / "droid"
+
+
+@pytest.fixture(scope="module")
+def cluster(droid_store):
+    with local_ray.head(DROID_STORE=str(droid_store)) as environment:
+        yield environment
+
+
+def run(arguments, environment, cwd=ROOT):
+    return subprocess.run(
+        list(map(str, arguments)), env=environment, cwd=cwd, capture_output=True, text=True, timeout=240
+    )
+
+
+@needs_shared
+def test_the_bare_droid_job_gives_the_id_of_every_local_build(cluster, droid_store, tmp_path):
+    done = run(["ray", "job", "submit", "jobs/shard_droid.py"], cluster)
+    assert done.returncode == 0, done.stdout
+    id = open_version(droid_store).id
+    assert f"{droid_store}@{id}" in done.stdout
+    assert not list(droid_store.glob("work/probes/*"))
+    shutil.rmtree(droid_store)
+
+    assert pipeline.build(DROID, droid_store, preset="droid", workers=1, progress=False).id == id
+    shutil.rmtree(droid_store)
+
+    copy = shutil.copytree(DROID, tmp_path / "copy", copy_function=shutil.copyfile)
+    with psutil.Popen(command("build", copy, droid_store, "--preset", "droid"), stderr=subprocess.DEVNULL) as process:
+        wait_until(lambda: list(droid_store.glob("work/receipts/*")))
+        process.kill()
+    assert not (droid_store / "tags").exists()
+    rerun = pipeline.build(copy, droid_store, preset="droid", progress=False)
+    assert (rerun.id, rerun.shards_reused > 0, rerun.shards_written > 0) == (id, True, True)
+    shutil.rmtree(droid_store)
+
+
+def test_the_working_dir_form_with_arguments(cluster, arm_recording, store):
+    job = ["python", "jobs/shard_lerobot.py", arm_recording.root, store, "--image-size", "32", "--shard-mb", "0.2"]
+    done = run(["ray", "job", "submit", "--working-dir", ".", "--", *job], cluster)
+    assert done.returncode == 0, done.stdout
+    assert open_version(store).id == build(arm_recording, store.with_name("local"), image_size=32, shard_mb=0.2).id
+
+
+def test_a_store_that_a_node_cannot_see_is_refused(cluster, arm_recording, tmp_path):
+    # This path names one folder for the driver and another for the workers, as /data does on two machines.
+    done = run(command("build", arm_recording.root, "/proc/self/cwd/store", "--ray", "auto"), cluster, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "cannot see the store /proc/self/cwd/store" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "store/shards").exists()
+
+
+def test_jobs_are_executable():
+    assert [os.access(path, os.X_OK) for path in ROOT.glob("jobs/shard_*.py")].count(True) == len(
+        list(ROOT.glob("jobs/*.py"))
+    )
+
+
+LOSE_A_WORKER_AND_A_NODE = """
+import pathlib, sys, threading, time
+import psutil, pipeline
+from ray.cluster_utils import Cluster
+
+source, store = sys.argv[1], pathlib.Path(sys.argv[2])
+small = {"object_store_memory": 100_000_000}
+quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick, **small})
+node, _ = (cluster.add_node(num_cpus=1, **small) for _ in range(2))
+
+def after(count):
+    while len(list(store.glob("shards/*"))) < count:
+        time.sleep(0.005)
+
+def harm():
+    after(2)
+    workers = []
+    while not workers:
+        workers = [p for p in psutil.Process().children(recursive=True) if "ray::write_shard" in "".join(p.cmdline())]
+    workers[0].kill()
+    after(6)
+    cluster.remove_node(node, allow_graceful=False)
+    print("shards", len(list(store.glob("shards/*"))), flush=True)
+
+try:
+    threading.Thread(target=harm, daemon=True).start()
+    built = pipeline.build(source, store, ray=cluster.address, image_size=480, shard_mb=16, codec="zstd")
+    print(built.shards_written, built.id)
+finally:
+    cluster.shutdown()
+"""
+
+
+def test_a_build_outlives_a_worker_and_a_node(tmp_path, store):
+    recording = Recording(tmp_path / "source", (30,) * 10)
+    with local_ray.private_environment() as environment:
+        *_, at_the_loss, total, id = python(LOSE_A_WORKER_AND_A_NODE, recording.root, store, env=environment).split()
+    assert int(at_the_loss) < int(total)
+    assert id == build(recording, tmp_path / "local", image_size=480, shard_mb=16, codec="zstd", workers=2).id
