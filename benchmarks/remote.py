@@ -1,8 +1,10 @@
 """The loader on an object store: MinIO on loopback, 30 ms away."""
 
+import asyncio
 import contextlib
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import boto3
+import obstore
 
 from benchmarks.datasets import DROID, WORK, built, repeated, two_cameras
 from benchmarks.loading import BATCH, stock_webdataset
@@ -76,30 +79,49 @@ def download(data):
         return sum(pool.map(fetch, data.shards)) / data.sample_bytes
 
 
-def against_download(data, target=None, **options):
+def bare_ranges(data):
+    """Ranges of a sample's size at random, 256 at a time, with obstore alone: the most that the server gives."""
+    client, draw = open_storage(f"s3://bench/{data.store.name}").client, random.Random(0)
+    sizes, length = {f"shards/{path.name}": path.stat().st_size for path in data.shards}, round(data.sample_bytes)
+    paths = iter(draw.choices(list(sizes), list(sizes.values()), k=data.samples))
+
+    async def fetch():
+        for path in paths:
+            await obstore.get_range_async(client, path, start=draw.randrange(sizes[path] - length), length=length)
+
+    async def fetch_all():
+        await asyncio.gather(*(fetch() for _ in range(256)))
+
+    asyncio.run(fetch_all())
+    return data.samples
+
+
+def against_download(data, **options):
     with ShardLoader(f"s3://bench/{data.store.name}", BATCH, **options) as loader:
-        epochs(loader)
-        ours, whole = in_turns(5, partial(rate, partial(epochs, loader)), partial(rate, partial(download, data)))
+        next(iter(loader))
+        ours, whole = in_turns(1, partial(rate, partial(epochs, loader)), partial(rate, partial(download, data)))
     what = ", ".join(["30 ms away", data.codec, *(f"{name}={value}" for name, value in options.items())])
     theirs = f"whole objects: {whole * data.sample_bytes / 1e6:,.0f} MB/s"
-    return Result(what, per_second(ours, data.sample_bytes), theirs, ours / whole, at_least=target)
+    return Result(what, per_second(ours, data.sample_bytes), theirs, ours / whole)
 
 
 def remote():
     raw, small = two_cameras(), built(repeated(DROID, 7000), codec="jpeg", cameras="wrist_left")
     with distant_bucket(raw.store, small.store) as address:
         ref = f"s3://bench/{raw.store.name}"
-        yield against_download(raw, 0.75)
         urls = [f"{address}/bench/{raw.store.name}/shards/{path.name}" for path in raw.shards]
         with ShardLoader(ref, BATCH) as loader:
-            epochs(loader)
-            ours, *theirs = in_turns(
-                1, partial(rate, partial(epochs, loader)), *(stock_webdataset(urls, n) for n in (0, 2))
-            )
-        best = max(theirs)
-        yield Result(
-            "30 ms away, raw", per_second(ours, raw.sample_bytes), f"webdataset: {best:,.0f}/s", ours / best, at_least=2
-        )
+            next(iter(loader))
+            ways = (partial(epochs, loader), partial(download, raw), partial(bare_ranges, raw))
+            stock = (stock_webdataset(urls, workers) for workers in (0, 2))
+            ours, whole, bare, *theirs = in_turns(2, *(partial(rate, way) for way in ways), *stock)
+        for words, speed, target in (
+            (f"whole objects: {whole * raw.sample_bytes / 1e6:,.0f} MB/s", whole, 0.75),
+            (f"bare ranged reads: {bare:,.0f}/s", bare, None),
+            (f"webdataset: {max(theirs):,.0f}/s", max(theirs), 2),
+        ):
+            yield Result("30 ms away, raw", per_second(ours, raw.sample_bytes), words, ours / speed, at_least=target)
+        yield against_download(raw, run_length=8)
         for run_length in (1, 8):
             yield against_download(small, run_length=run_length)
 

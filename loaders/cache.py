@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from loaders.reads import Bytes, Part, Read, place
 from roboshard.errors import ConfigError
@@ -49,12 +50,17 @@ class RangeCache:
         return read._replace(start=missing[0][0], stop=missing[-1][0] + missing[-1][1], parts=missing, addresses=None)
 
     def _serve(self, read: Read, part: Part, path: str) -> bool:
+        _, length, checksum, target, decode = part
+        body = np.empty(length, np.uint8) if decode else target
         try:
-            with open(path, "rb", buffering=0) as file:
-                body = file.read(part[1])
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                whole = os.readv(descriptor, [body.data]) == length
+            finally:
+                os.close(descriptor)
         except OSError:
             return False
-        return place(read, part, np.frombuffer(body, np.uint8))
+        return whole and (place(read, part, body) if decode else xxh3_64_intdigest(body.data) == checksum)
 
     def keep(self, read: Read, data: Bytes) -> None:
         """Store a read's parts, which have been checked, if there is room for all of them."""

@@ -48,12 +48,14 @@ class NetworkReader:
         self._active: dict[_Job, None] = {}  # oldest first
         self._latencies: deque[float] = deque(maxlen=256)
         self._watching = False
+        self._serving = threading.Semaphore(2)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def read_all(self, reads: Sequence[Read]) -> None:
         if self._cache:
-            reads = list(filter(None, map(self._cache.serve, reads)))
+            with self._serving:  # many threads at this would only fight over the GIL
+                reads = list(filter(None, map(self._cache.serve, reads)))
         for last_try in (False, True):  # bytes can also be damaged on their way
             damaged = []
             for read, data in self._fetch(reads):

@@ -38,7 +38,7 @@ class Prefetcher:
         self._slot_bytes = size + -size % (HUGE if size > HUGE // 2 else mmap.PAGESIZE)
         remote = is_remote(mixture)
         # Processes, since threads in one spend a fifth of their time waiting for the GIL.
-        helpers = options.num_workers or min(4, max(1, cores() // 4) if remote else cores())
+        helpers = options.num_workers or min(4, max(1, cores() // 4) if remote and not options.cache_dir else cores())
         # Batches come back in order, so keeping so many requests going takes more than so many asked for.
         ahead = max(2 * helpers, -(-2 * options.in_flight * run_length // batch_size) if remote else 0)
         self._ahead = max(2, min(ahead, _MEMORY // self._slot_bytes, _MOST_AHEAD))

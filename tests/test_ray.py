@@ -88,6 +88,8 @@ quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "he
 cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick, **small})
 node, _ = (cluster.add_node(num_cpus=1, **small) for _ in range(2))
 
+at_the_loss = []
+
 def after(count):
     while len(list(store.glob("shards/*"))) < count:
         time.sleep(0.005)
@@ -100,12 +102,12 @@ def harm():
     workers[0].kill()
     after(6)
     cluster.remove_node(node, allow_graceful=False)
-    print("shards", len(list(store.glob("shards/*"))), flush=True)
+    at_the_loss.append(len(list(store.glob("shards/*"))))
 
 try:
     threading.Thread(target=harm, daemon=True).start()
     built = pipeline.build(source, store, ray=cluster.address, image_size=480, shard_mb=16, codec="zstd")
-    print(built.shards_written, built.id)
+    store.with_name("result").write_text(f"{at_the_loss[0]} {built.shards_written} {built.id}")
 finally:
     cluster.shutdown()
 """
@@ -114,6 +116,7 @@ finally:
 def test_a_build_outlives_a_worker_and_a_node(tmp_path, store):
     recording = Recording(tmp_path / "source", (30,) * 10)
     with local_ray.private_environment() as environment:
-        *_, at_the_loss, total, id = python(LOSE_A_WORKER_AND_A_NODE, recording.root, store, env=environment).split()
+        python(LOSE_A_WORKER_AND_A_NODE, recording.root, store, env=environment)
+    at_the_loss, total, id = (tmp_path / "result").read_text().split()
     assert int(at_the_loss) < int(total)
     assert id == build(recording, tmp_path / "local", image_size=480, shard_mb=16, codec="zstd", workers=2).id

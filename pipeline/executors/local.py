@@ -13,7 +13,8 @@ from pipeline.executors.base import DEATHS, Executor, Result, Task, attempt
 from roboshard.errors import RoboshardError
 from roboshard.machine import cores, exit_with_parent
 
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+_ENVIRONMENT["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # Arrow's own keeps what pass 1 has freed
 _FEW_WAVES = 8
 
 
@@ -32,7 +33,7 @@ class _Worker:
     def submit(self, function: Callable[[Task], Result], task: Task) -> "Future[Result]":
         if self._pool is None:
             self._pool = loky.ProcessPoolExecutor(
-                1, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD
+                1, initializer=_start_worker, initargs=(os.getpid(),), env=_ENVIRONMENT
             )
         try:
             future: Future[Result] = self._pool.submit(attempt, function, task)
