@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import statistics
 import time
 from functools import partial
 from itertools import islice
@@ -80,16 +81,20 @@ def peers():
     def ours(data, count):
         with ShardLoader(data.ref, BATCH) as loader:
             epochs(loader)
-            return in_turns(5, lambda: rate(lambda: epochs(loader, count)))[0]
+            return [rate(lambda: epochs(loader, count)) for _ in range(3)]
 
     def theirs(name, root):
         speed = float(peer_environment.run(script, name.lower(), root, 15, cache=cache))
         size = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
         return speed, f"{name}: {per_second(speed, size / raw.samples)}"
 
-    lerobot = theirs("LeRobot", DROID)
-    speeds = {raw: ours(raw, 8), jpeg: ours(jpeg, 1), zstd: ours(zstd, 1)}
-    lance = theirs("Lance", lance_root)
+    # Before, between and after the peers, which take a minute each, since a shared machine's speed drifts.
+    turns, results = [], []
+    for peer in (("LeRobot", DROID), ("Lance", lance_root), None):
+        turns.append({raw: ours(raw, 8), jpeg: ours(jpeg, 1), zstd: ours(zstd, 1)})
+        results += [theirs(*peer)] if peer else []
+    lerobot, lance = results
+    speeds = {data: statistics.median(speed for turn in turns for speed in turn[data]) for data in turns[0]}
     rows = (("raw", raw, lerobot, 100), ("raw", raw, lance, 40), ("jpeg", jpeg, lance, 5), ("zstd", zstd, lance, None))
     for codec, data, (speed, words), target in rows:
         what = f"warm, droid-layout-v30, {codec}"

@@ -25,6 +25,7 @@ _SIDES = re.compile(r"\b(left|right)(?=(most|wards?)?\b)", re.IGNORECASE)
 class Request:
     datasets: Ints
     samples: Ints
+    real: Mask
     mirrored: Mask | None = None
 
 
@@ -69,7 +70,6 @@ class Assembly:
 
     def finish(self) -> Batch:
         """Everything but the pictures."""
-        count = len(self._request.samples)
         parts = [share.finish() for share in self._shares]
         batch = parts[0]
         if len(parts) > 1:
@@ -80,7 +80,7 @@ class Assembly:
                     batch[key] = [joined[place] for place in back]
                 else:
                     batch[key] = np.concatenate([part[key] for part in parts])[back]
-        return batch | {"dataset_index": self._request.datasets.copy(), "sample_mask": np.ones(count, bool)}
+        return batch | {"dataset_index": self._request.datasets, "sample_mask": self._request.real}
 
 
 class _Share:

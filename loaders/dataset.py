@@ -52,14 +52,15 @@ class ShardDataset(Reading):
             return []
         places %= len(self)
         datasets = self._starts.searchsorted(places, side="right") - 1
-        batch = self._deliver(self._read(Request(datasets, places - self._starts[datasets])))
+        request = Request(datasets, places - self._starts[datasets], np.ones(len(places), bool))
+        batch = self._deliver(self._deliver.tensors(self._read(request)))
         return [{key: values[row] for key, values in batch.items()} for row in range(len(places))]
 
     def _read(self, request: Request) -> Batch:
         count = len(request.samples)
         if is_remote(self._mixture):
             # An object store's client hangs in a forked child, so requests go through a process that was not forked.
-            ((_, batch),) = self._helper(count).batches([(None, request)])
+            ((_, batch),) = self._helper(count).batches([(None, request)], dict)
             return batch
         if self._local is None or self._local[0] != os.getpid():
             reader = BatchReader(self._mixture, self._read_options)

@@ -55,8 +55,8 @@ class Delivery:
         self, batch: Batch, key: int = 0, positions: Ints | None = None, mirrored: Mask | None = None
     ) -> Batch:
         options = self._options
-        if options.framework == "torch":
-            batch = self._tensors(batch)
+        if options.device is not None:
+            batch = self._on_device(batch)
         if options.augment and positions is not None:
             import torch
 
@@ -66,18 +66,26 @@ class Delivery:
                 distort(torch.as_tensor(batch[name]), options.augment, key, positions, mirrored)
         return self._lerobot(batch) if options.keys == "lerobot" else batch
 
+    def tensors(self, batch: Batch) -> Batch:
+        """The step before `__call__`. It copies nothing, so it can be done ahead."""
+        if self._options.framework == "numpy":
+            return batch
+        from torch import from_numpy
+
+        return {name: from_numpy(value) if type(value) is np.ndarray else value for name, value in batch.items()}
+
     @cached_property
     def _stream(self) -> Any:
         import torch
 
         return torch.cuda.Stream(self._options.device)  # type: ignore[no-untyped-call]
 
-    def _tensors(self, batch: Batch) -> Batch:
+    def _on_device(self, batch: Batch) -> Batch:
         import torch
 
         device = self._options.device
-        tensors = {name: torch.from_numpy(value) for name, value in batch.items() if isinstance(value, np.ndarray)}
-        if device is not None and device.type == "cuda":
+        tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+        if device.type == "cuda":
             # The copies run beside the previous step's kernels; only work that is queued from now on waits for them.
             compute = torch.cuda.current_stream(device)
             with torch.cuda.stream(self._stream):
@@ -85,7 +93,7 @@ class Delivery:
             compute.wait_stream(self._stream)
             for value in tensors.values():
                 value.record_stream(compute)
-        elif device is not None:
+        else:
             tensors = {name: value.to(device) for name, value in tensors.items()}
         return batch | tensors
 

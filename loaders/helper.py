@@ -1,6 +1,7 @@
 """A helper process: it fills shared memory with the batches that its parent asks for."""
 
 import contextlib
+import gc
 import operator
 import os
 import resource
@@ -107,6 +108,7 @@ def _answer_requests(requests: Connection, replies: Connection, arena: int) -> N
         with sending:
             replies.send((slot, result))
 
+    gc.freeze()  # what is alive now stays so, and need not be looked at again for every batch
     start: Callable[..., object] = ThreadPoolExecutor(setup.batches).submit if setup.batches else operator.call
     for slot, request in _incoming(requests):
         start(answer, slot, request)

@@ -108,12 +108,11 @@ class ShardLoader(Reading):
         def requests() -> Iterator[tuple[tuple[Step, Mask | None], Request]]:
             for step in self._schedule.steps(self._epoch, self._position):
                 mirrored = augment.mirrored(key, step.positions) if augment else None
-                yield (step, mirrored), Request(step.datasets, step.samples, mirrored)
+                yield (step, mirrored), Request(step.datasets, step.samples, step.real, mirrored)
 
         helper = self._helper(self.batch_size, self._schedule.order.run_length)
         try:
-            for (step, mirrored), batch in helper.batches(requests()):
-                batch["sample_mask"] = step.real
+            for (step, mirrored), batch in helper.batches(requests(), self._deliver.tensors):
                 batch = self._deliver(batch, key, step.positions, mirrored)
                 self._position = step.end
                 yield batch

@@ -2,9 +2,10 @@
 
 import mmap
 import os
+import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from itertools import cycle
 from typing import TypeVar
@@ -26,6 +27,7 @@ Label = TypeVar("Label")
 _MEMORY = 256 << 20  # for batches that are read ahead, unless two are more
 _MOST_AHEAD = 64
 _MOST_LENT = 4  # batches that a caller can hold before it gets copies
+_A_STEP = 0.005  # seconds; a caller that keeps a batch for longer is doing work with it
 _SMALL_BATCH = 1024  # its requests fit in a socket's buffer, so a helper can leave them there while it answers
 
 
@@ -53,7 +55,6 @@ class Prefetcher:
         )
         self._at_once = 1 if remote else max(1, min(self._ahead, _MEMORY // self._slot_bytes - self._ahead))
         self._free = list(reversed(range(self._ahead + self._at_once + _MOST_LENT)))
-        self._ready: deque[tuple[int, Batch | Exception]] = deque()
         self._lent: dict[int, weakref.ref[Bytes]] = {}
         self._asked: deque[tuple[Link, int]] = deque()
         with open(anonymous_file(len(self._free) * self._slot_bytes), "rb") as arena:
@@ -77,22 +78,23 @@ class Prefetcher:
 
     def _lend(self, slot: int) -> Bytes:
         """The slot's memory. Every view of it, in NumPy or torch, keeps this array alive, and so the slot taken."""
-        self._reclaim()
         memory = np.frombuffer(self._arena, np.uint8, self._slot_bytes, slot * self._slot_bytes)
-        if len(self._lent) < _MOST_LENT:
+        if len(self._lent) < _MOST_LENT + self._at_once:
             self._lent[slot] = weakref.ref(memory)
             return memory
         self._free.append(slot)
         return memory.copy()
 
-    def batches(self, requests: Iterable[tuple[Label, Request]]) -> Generator[tuple[Label, Batch], None, None]:
-        """Each request's batch, in order. What an earlier call left unread is thrown away."""
+    def batches(
+        self, requests: Iterable[tuple[Label, Request]], convert: Callable[[Batch], Batch]
+    ) -> Generator[tuple[Label, Batch], None, None]:
+        """Each request's batch, in order and converted. What an earlier call left unread is thrown away."""
         waiting = iter(requests)
         labels: deque[Label] = deque()
-        ready: deque[Label] = deque()
+        ready: deque[tuple[Label, Batch]] = deque()
+        away = 0.0
 
         def top_up() -> None:
-            self._reclaim()
             while len(labels) < self._ahead and (entry := next(waiting, None)):
                 link, slot = next(self._turns), self._free.pop()
                 labels.append(entry[0])
@@ -100,31 +102,33 @@ class Prefetcher:
                 link.ask(slot, entry[1])
 
         try:
-            while self._ready:
-                self._free.append(self._ready.pop()[0])
             while self._asked:
                 link, slot = self._asked.popleft()
                 link.answer(slot)
                 self._free.append(slot)
             top_up()
             while labels:
+                self._reclaim()
                 # A training step empties the processor's caches, after which this code runs several times as slowly.
                 # So it deals with all the answers that are in, and the next few steps cost next to nothing.
-                while (
-                    labels and len(self._ready) < self._at_once and (not self._ready or self._asked[0][0].has_answer())
-                ):
+                # A caller that takes batches as fast as they come is better off with few slots in use.
+                failure, most = None, self._at_once if away > _A_STEP else 1
+                while labels and not failure and len(ready) < most and (not ready or self._asked[0][0].has_answer()):
                     link, slot = self._asked.popleft()
-                    self._ready.append((slot, link.answer(slot)))
-                    ready.append(labels.popleft())
-                top_up()
-                while self._ready:
-                    slot, answer = self._ready.popleft()
-                    if isinstance(answer, Exception):
-                        raise answer
-                    yield (
-                        ready.popleft(),
-                        pictures(self._mixture, len(answer["instruction"]), self._lend(slot)) | answer,
-                    )
+                    if isinstance(answer := link.answer(slot), Exception):
+                        failure = answer
+                    else:
+                        answer = pictures(self._mixture, len(answer["instruction"]), self._lend(slot)) | answer
+                        ready.append((labels.popleft(), convert(answer)))
+                del answer
+                if not failure:
+                    top_up()
+                left = time.perf_counter()
+                while ready:
+                    yield ready.popleft()
+                away = time.perf_counter() - left
+                if failure:
+                    raise failure
         except GeneratorExit:
             raise
         except BaseException:

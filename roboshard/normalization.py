@@ -133,6 +133,8 @@ def measure_all(names: Sequence[str], count: int, rows: Callable[[], Iterable[Fl
 
 def padded(values: NDArray[Any], width: int) -> NDArray[Any]:
     """A copy with zeros, or False, up to `width` along the last axis."""
+    if values.shape[-1] == width:
+        return values.copy()
     result = np.zeros((*values.shape[:-1], width), values.dtype)
     result[..., : values.shape[-1]] = values
     return result
