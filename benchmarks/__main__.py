@@ -16,6 +16,8 @@ BENCHMARKS = {
     "memory": "memory",
     "scale": "scale",
     "remote": "remote",
+    "openx": "openx",
+    "latents": "openx",
 }
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from multiprocessing import get_context
@@ -30,6 +31,15 @@ def decode_and_resize(path, seconds, count):
         return len([reformatter.reformat(f, 224, 224, "rgb24", interpolation=FLAGS, threads=1).width for f in frames])
 
 
+def timed_build(source, store, *flags):
+    """The seconds that the whole command takes, into an empty store."""
+    shutil.rmtree(store, ignore_errors=True)
+    os.sync()  # or the build would wait for the disk to forget the last one
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "roboshard", "build", source, store, *flags], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
 def build():
     source, store = repeated(G1, 10_000), WORK / "timed"
     key = "videos/observation.images.cam_high"
@@ -39,20 +49,11 @@ def build():
     ]
     steps = sum(count for *_, count in clips)
 
-    def command():
-        subprocess.run([sys.executable, "-m", "roboshard", "build", source, store], check=True, capture_output=True)
-        return steps
-
-    def whole_build():
-        shutil.rmtree(store, ignore_errors=True)
-        os.sync()  # or the build would wait for the disk to forget the last one
-        return rate(command)
-
     # The pool is started and warm before the clock is, while the build pays for its own start.
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         list(pool.map(decode_and_resize, *zip(*clips[:4], strict=True)))
         bare, ours = in_turns(
-            3, lambda: rate(lambda: sum(pool.map(decode_and_resize, *zip(*clips, strict=True)))), whole_build
+            3, lambda: rate(lambda: sum(pool.map(decode_and_resize, *zip(*clips, strict=True)))), lambda: steps / timed_build(source, store)
         )
     size = sum(shard.size for shard in open_version(store).manifest.shards) / steps
     shutil.rmtree(store)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from loaders.latents import LatentShare, join
 from loaders.mixture import Mixture
 from loaders.reads import SECTOR, Bytes, Decoder, Read, first_parts
 from roboshard import chunking
@@ -79,7 +80,7 @@ class Assembly:
                     joined = [text for part in parts for text in part[key]]
                     batch[key] = [joined[place] for place in back]
                 else:
-                    batch[key] = np.concatenate([part[key] for part in parts])[back]
+                    batch[key] = join(key, [part[key] for part in parts])[back]
         return batch | {"dataset_index": self._request.datasets, "sample_mask": self._request.real}
 
 
@@ -101,11 +102,15 @@ class _Share:
             earlier = len(request.samples) + self.places[:, None] * history + np.arange(history)
             steps = np.concatenate([steps, earlier.ravel()])
         self._cameras = mixture.cameras[dataset]
-        self.reads = self._plan(entries, steps, memory)
+        self._latents, self._numbers_lengths = None, self._entries["length"][:, -1]
+        if layer := self._view.layer:  # its records have the numbers too, so the frames' shards give only pictures
+            self._latents = LatentShare(self._view, layer, self._rows, mixture.latent_cameras[dataset], len(mixture.latent_slots))
+            self._numbers, self._numbers_lengths = self._latents.numbers, self._latents.entries["length"][:, -1]
+        self.reads = self._plan(entries, steps, memory) + (self._latents.reads if self._latents else [])
 
     def _plan(self, entries: Array, steps: Ints, memory: Bytes) -> list[Read]:
         """This runs under the GIL for every batch, so it works on whole arrays."""
-        version, count, slots = self._view.version, len(self._numbers), len(self._mixture.slots)
+        version, count, slots = self._view.version, 0 if self._latents else len(self._numbers), len(self._mixture.slots)
         order = np.lexsort((entries["offset"][:, -1], entries["shard"]))
         filled = sorted(self._cameras, key=self._cameras.__getitem__)
         columns = [*(self._cameras[slot] for slot in filled), -1]
@@ -118,6 +123,8 @@ class _Share:
         frames = frames.reshape(-1, math.prod(self._mixture.picture_shape[1:]) or 1)
         if len(row) < len(entries) * slots + count:
             frames.reshape(-1, frames.shape[1] * slots)[steps] = 0
+        if not len(row):
+            return []
         places = np.where(field < 0, ~entry, steps[entry] * slots + np.array([*filled, 0])[column]).tolist()
         offsets, sizes = entries["offset"][entry, field].astype(np.int64), lengths[row, column].tolist()
         numbers, decode = self._numbers, _decoder(version.manifest.codec)
@@ -146,7 +153,7 @@ class _Share:
     def finish(self) -> Batch:
         mixture, view, entries, count = self._mixture, self._view, self._entries, len(self._entries)
         arrays = view.numbers.unpack(self._numbers) if view.as_stored else self._from_tracks()
-        instructions = view.numbers.instructions(self._numbers, entries["length"][:, -1].tolist())
+        instructions = view.numbers.instructions(self._numbers, self._numbers_lengths.tolist())
         if self._mirrored is not None:
             instructions = [swap_sides(t) if flip else t for t, flip in zip(instructions, self._mirrored, strict=True)]
         image_mask = np.zeros((count, len(mixture.slots)), bool)
@@ -173,7 +180,7 @@ class _Share:
         for name in mixture.extra:
             values = view.version.track(name).take(self._rows)
             batch[name] = values[:, 0] if values.shape[1] == 1 else values
-        return batch
+        return batch | self._latents.finish(mixture.state_dim, mixture.action_dim) if self._latents else batch
 
     def _mirror(self, raw: Array, vector: int) -> Array:
         """Flip signs before normalizing, since a dimension's mean is rarely its mirror line."""

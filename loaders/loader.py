@@ -164,6 +164,7 @@ def _order_inputs(mixture: Mixture, view: ViewOptions, order: OrderOptions) -> d
         "ids": [view.version.id for view in mixture.views],
         "weights": [float(f"{weight / sum(mixture.weights):.12g}") for weight in mixture.weights],
         "split": view.split,
+        "layer": view.layer,
         **asdict(order),
         "selection": digest.hexdigest()[:16],
     }

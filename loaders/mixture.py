@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 
 from loaders.augment import Augment
-from loaders.options import PerDataset, ViewOptions
+from loaders.options import PerDataset, Slots, ViewOptions
 from loaders.view import View, make_relative, open_view
 from roboshard import settings
 from roboshard.errors import ConfigError, suggest
 from roboshard.geometry import Size
-from roboshard.manifest import Camera
+from roboshard.manifest import Camera, Layer
 from roboshard.store import open_version
 
 BATCH_KEYS = (
@@ -31,6 +31,8 @@ class Mixture:
     action_dim: int
     history: int
     extra: tuple[str, ...]
+    latent_slots: tuple[str, ...]
+    latent_cameras: tuple[dict[int, int], ...]
 
     @property
     def picture_shape(self) -> tuple[int, int, int, int]:
@@ -45,6 +47,10 @@ class Mixture:
         """Bring the tables that batches need to this machine, before any other process looks for them."""
         for view in self.views:
             needed = ["state", "action"] * (not view.as_stored) + ["state"] * bool(self.history) + list(self.extra)
+            if layer := view.layer:
+                needed += ["state", "action", "instruction"]
+                for table in (layer.index, *((layer.text.tokens, layer.text.starts) if layer.text else ())):
+                    view.version.table(table)
             for name in needed:
                 view.version.track(name)
             len(view.version.index)
@@ -65,11 +71,14 @@ def open_mixture(references: object, options: ViewOptions, augment: Augment | No
     state_dim, views = _common_width("state", views, options.state_dim, options.truncate)
     action_dim, views = _common_width("action", views, options.action_dim, options.truncate)
     views = [_with_mirror(make_relative(view, view.option(options.relative)), augment) for view in views]
-    slots, cameras = _fill_slots(views, options)
+    slots, cameras = _fill_slots(views, [view.version.manifest.cameras for view in views], options.cameras)
+    layers = [view.layer for view in views if view.layer]
+    latent_slots, latent_cameras = _fill_slots(views[: len(layers)], [layer.cameras for layer in layers], options.latent_cameras)
+    _check_layers(views, layers, augment)
     _check_extra(views, options.extra)
     size = _common_size(views, cameras)
     mixture = Mixture(
-        tuple(views), weights, slots, cameras, size, state_dim, action_dim, options.history, options.extra
+        tuple(views), weights, slots, cameras, size, state_dim, action_dim, options.history, options.extra, latent_slots, latent_cameras
     )
     mixture.fetch_tables()
     return mixture
@@ -78,6 +87,7 @@ def open_mixture(references: object, options: ViewOptions, augment: Augment | No
 def _per_dataset(options: ViewOptions, augment: Augment | None) -> Iterator[tuple[str, PerDataset[object]]]:
     named = [(entry.name, getattr(options, entry.name)) for entry in fields(options)]
     named += [("cameras", names) for names in (options.cameras or {}).values()]
+    named += [("latent_cameras", names) for names in (options.latent_cameras or {}).values()]
     named += augment.signs().items() if augment else ()
     return ((name, value) for name, value in named if isinstance(value, PerDataset))
 
@@ -111,14 +121,27 @@ def _find_camera(cameras: tuple[Camera, ...], names: tuple[str, ...]) -> int | N
     return next(matches, None)
 
 
-def _fill_slots(views: list[View], options: ViewOptions) -> tuple[tuple[str, ...], tuple[dict[int, int], ...]]:
-    known = list(dict.fromkeys(camera.name for view in views for camera in view.version.manifest.cameras))
-    by_name: dict[str, PerDataset[tuple[str, ...]]] = {name: PerDataset((name,), {}) for name in known}
-    slots = by_name if options.cameras is None else options.cameras
+def _check_layers(views: list[View], layers: list[Layer], augment: Augment | None) -> None:
+    if layers and augment and augment.mirror:
+        raise ConfigError("Latents cannot be mirrored, so mirror= cannot go with layer=.")
+    kinds = {
+        (layer.vae, layer.cameras[0].height, layer.cameras[0].width, layer.text and layer.text.weights, view.version.manifest.chunk)
+        for view, layer in zip(views, layers, strict=False)
+    }
+    if len(kinds) > 1:
+        raise ConfigError("The layers of a mixture need the same VAE, --latent-size, --text-encoder and --chunk.")
+
+
+def _fill_slots(
+    views: list[View], stored: list[tuple[Camera, ...]], asked: Slots | None
+) -> tuple[tuple[str, ...], tuple[dict[int, int], ...]]:
+    known = list(dict.fromkeys(camera.name for cameras in stored for camera in cameras))
+    by_name: Slots = {name: PerDataset((name,), {}) for name in known}
+    slots = by_name if asked is None else asked
     filled: tuple[dict[int, int], ...] = tuple({} for _ in views)
     for slot, (label, names) in enumerate(slots.items()):
-        for view, own in zip(views, filled, strict=True):
-            cameras, wanted = view.version.manifest.cameras, view.option(names) or ()
+        for view, cameras, own in zip(views, stored, filled, strict=True):
+            wanted = view.option(names) or ()
             camera = _find_camera(cameras, wanted)
             if camera is not None:
                 own[slot] = camera

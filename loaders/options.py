@@ -30,6 +30,9 @@ class PerDataset(Generic[T]):
         return next((self.named[alias] for alias in aliases if alias in self.named), self.common)
 
 
+Slots = dict[str, PerDataset[tuple[str, ...]]]
+
+
 def per_dataset(parse: Parser[T]) -> Parser[PerDataset[T]]:
     def parse_each(name: str, value: Any) -> PerDataset[T]:
         if isinstance(value, Mapping) and not any(isinstance(key, int) for key in value):
@@ -52,7 +55,7 @@ def _relative(name: str, value: Any) -> bool | dict[int | str, int | str]:
     return dict(zip(*(dimensions(name, side) for side in pairs), strict=True))
 
 
-def _slots(name: str, value: Any) -> dict[str, PerDataset[tuple[str, ...]]]:
+def _slots(name: str, value: Any) -> Slots:
     """For each camera slot, the names that may fill it."""
     if not isinstance(value, Mapping):
         value = {camera: [camera] for camera in settings.names(name, value)}
@@ -87,7 +90,9 @@ class ViewOptions:
     episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
     drop_idle: float | None = setting(None, _idle)
     max_steps_per_episode: int | None = setting(None, integer(1))
-    cameras: dict[str, PerDataset[tuple[str, ...]]] | None = setting(None, _slots)
+    cameras: Slots | None = setting(None, _slots)
+    layer: str | None = setting(None, choice("clip", "episode"))
+    latent_cameras: Slots | None = setting(None, _slots)
     chunk: int | None = setting(None, integer(1, MAX_CHUNK))
     history: int = setting(0, integer(0, MAX_CHUNK))
     stride: PerDataset[int] | None = setting(None, per_dataset(integer(1, 1_000_000)))

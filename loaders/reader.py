@@ -21,7 +21,7 @@ def wants_direct_io(mixture: Mixture, options: ReadOptions) -> bool:
     if options.direct_io is not None:
         return options.direct_io
     local = (view.version for view in mixture.views if isinstance(view.version.storage, LocalStorage))
-    return sum(shard.size for version in local for shard in version.manifest.shards) > available_memory() // 2
+    return sum(shard.size for version in local for shard in version.manifest.all_shards()) > available_memory() // 2
 
 
 class BatchReader:

@@ -29,6 +29,11 @@ class Reading:
         """The names along a batch's camera axis."""
         return list(self._mixture.slots)
 
+    @property
+    def latent_cameras(self) -> list[str]:
+        """The names along the camera axis of `latent`."""
+        return list(self._mixture.latent_slots)
+
     def preprocessor(self, dataset: int | str | None = None) -> Preprocessor:
         """What a robot needs to see as a policy saw. In a mixture, say for which dataset, by position or name."""
         mixture = self._mixture

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from roboshard.chunking import Ints, Mask
+from roboshard.manifest import Layer
 from roboshard.npy import Array
 from roboshard.version import Version
 
@@ -21,6 +22,7 @@ class Selection:
     lengths: Ints
     counts: Ints
     moving: Array | None  # if set, the spans are of this list of rows, which leaves out the idle ones
+    spacing: int = 1  # rows from one of a span's entries to the next
 
     @cached_property
     def _ends(self) -> Ints:
@@ -34,11 +36,16 @@ class Selection:
         span = self._ends.searchsorted(samples, side="right")
         count = self.counts[span]
         within = samples - self._ends[span] + count
-        places = self.starts[span] + within * (self.lengths[span] - 1) // np.maximum(count - 1, 1)
+        places = self.starts[span] + within * (self.lengths[span] - 1) // np.maximum(count - 1, 1) * self.spacing
         return places if self.moving is None else self.moving[places].astype(np.int64)
 
 
-def select(version: Version, chosen: Mask, idle: float | None = None, cap: int | None = None) -> Selection:
+def record_counts(lengths: Ints, stride: int | None) -> Ints:
+    """How many records a layer has for episodes of these lengths."""
+    return -(-lengths // stride) if stride else np.ones_like(lengths)
+
+
+def select(version: Version, chosen: Mask, idle: float | None = None, cap: int | None = None, layer: Layer | None = None) -> Selection:
     """The steps of the chosen episodes: without those that are idle, then at most `cap` of each, first to last."""
     episodes = version.episodes[chosen]
     starts, lengths, moving = episodes["start"].copy(), episodes["length"].copy(), None
@@ -49,7 +56,10 @@ def select(version: Version, chosen: Mask, idle: float | None = None, cap: int |
             moving.searchsorted((starts + lengths).astype(moving.dtype)),
         )
         lengths = stops - starts
-    return Selection(starts, lengths, lengths if cap is None else np.minimum(lengths, cap), moving)
+    if layer:
+        lengths = record_counts(lengths, layer.stride)
+    counts = lengths if cap is None else np.minimum(lengths, cap)
+    return Selection(starts, lengths, counts, moving, (layer and layer.stride) or 1)
 
 
 def _moving_rows(version: Version, threshold: float) -> Iterator[Array]:

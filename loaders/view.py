@@ -8,11 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from loaders.options import Adapter, Dimensions, PerDataset, ViewOptions
-from loaders.selection import Selection, select
+from loaders.selection import Selection, record_counts, select
 from roboshard import chunking
 from roboshard.chunking import Ints, Mask
 from roboshard.errors import ConfigError, suggest
-from roboshard.manifest import SPLITS
+from roboshard.manifest import SPLITS, Layer
 from roboshard.normalization import Floats, Method, Statistics, measure_all
 from roboshard.sample import NumbersLayout
 from roboshard.version import Version
@@ -57,6 +57,7 @@ class View:
     action: Vector
     chunk: int
     stride: int
+    layer: Layer | None
     relative: tuple[list[int], list[int]] = ([], [])  # action dimensions, and the state's that are taken from them
     mirrored: tuple[list[int], list[int]] | None = None  # state and action dimensions whose sign a mirror flips
 
@@ -92,6 +93,17 @@ class View:
         episodes = self.version.episodes[self.version.index.take(rows)["episode"]]
         return episodes["start"], episodes["start"] + episodes["length"] - 1
 
+    @cached_property
+    def _first_records(self) -> Ints:
+        counts = record_counts(self.version.episodes["length"], self.layer and self.layer.stride)
+        return np.asarray(np.cumsum(counts) - counts)
+
+    def records(self, rows: Ints) -> Ints:
+        """The rows of the layer's index for these steps, each of which starts a record."""
+        episodes = self.version.index.take(rows)["episode"]
+        within = rows - self.version.episodes["start"][episodes]
+        return np.asarray(self._first_records[episodes] + within // ((self.layer and self.layer.stride) or 1))
+
     def raw_chunks(self, rows: Ints) -> tuple[Floats, Mask]:
         windows, is_pad = chunking.future(rows, self.bounds(rows)[1], self.chunk, self.stride)
         return self.action.take(windows), is_pad
@@ -114,14 +126,20 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
         if (absent := wanted.unmatched(episodes["number"])).spans:
             raise ConfigError(f"episodes= names {absent}, which {reference} does not have.")
         chosen &= wanted.mask(episodes["number"])
+    layer = version.layer(options.layer) if options.layer else None
+    if layer is None and not manifest.shards:
+        raise ConfigError(f"{reference} was built with --no-frames. Pass layer={next(iter(manifest.layers), None)!r}.")
+    if layer and (options.drop_idle is not None or options.stride):
+        raise ConfigError("A layer's records are fixed runs of steps, so drop_idle= and stride= cannot go with layer=.")
     return View(
         version,
         aliases,
-        select(version, chosen, options.drop_idle, options.max_steps_per_episode),
+        select(version, chosen, options.drop_idle, options.max_steps_per_episode, layer),
         _vector(version, name, "state", options.state_adapter, options.normalize_state or options.normalize),
         _vector(version, name, "action", options.action_adapter, options.normalize),
         options.chunk or manifest.chunk,
         (options.stride and options.stride.get(*aliases)) or 1,
+        layer,
     )
 
 

@@ -30,7 +30,7 @@ def _trial(source: Source, plan: Plan) -> tuple[dict[str, float], float]:
         for episode in episodes[:: -(-len(episodes) // _EPISODES)]:
             count = min(episode.length, _STEPS)
             with contextlib.suppress(BadEpisode):
-                for pictures in resized(source, plan.format, episode.footage, episode.first_frame, count, 1):
+                for pictures in resized(source, plan.format, plan.footage(episode), episode.first_frame, count, 1):
                     steps += 1
                     for name, codec in codecs.items():
                         before = time.perf_counter()
@@ -52,10 +52,10 @@ def _table_bytes(plan: Plan) -> int:
 
 def estimate(source: Source, plan: Plan, workers: int) -> Estimate:
     per_step, seconds = _trial(source, plan)
-    samples = [shard.samples for shard in plan.shards]
+    samples = [shard.samples for shard in plan.shards] or [0]
     sizes = {codec: sum(plan.bytes(shard, size) for shard in plan.shards) for codec, size in per_step.items()}
     longest = max(sum(samples) / workers, max(samples))  # one shard is one task
-    return Estimate(len(plan.episodes), sum(samples), len(samples), sizes, seconds * longest, workers)
+    return Estimate(len(plan.episodes), sum(e.length for e in plan.episodes.values()), len(plan.shards), sizes, seconds * longest, workers)
 
 
 def check_room(source: Source, storage: Storage, plan: Plan, todo: list[PlannedShard]) -> None:

@@ -36,6 +36,7 @@ class Estimate:
     bytes: dict[str, int]  # by codec
     seconds: float
     workers: int
+    layer_bytes: int = 0  # of a latent layer, whose encoding is not in `seconds`
 
     def __str__(self) -> str:
         sizes = (
@@ -44,4 +45,5 @@ class Estimate:
         )
         counts = (f"{name:<10}{getattr(self, name):,}" for name in ("episodes", "samples", "shards"))
         time = f"{'time':<10}about {format_seconds(max(self.seconds, 1))} with {self.workers} worker(s)"
-        return "\n".join((*counts, *sizes, time))
+        layer = [f"{'latents':<10}{format_bytes(self.layer_bytes)}, and the time to encode them"] * bool(self.layer_bytes)
+        return "\n".join((*counts, *sizes, time, *layer))

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.faults import Faults
 from pipeline.packing import Piece, pack
@@ -40,8 +42,16 @@ class Plan:
     format: ShardFormat
     episodes: dict[int, Kept]  # by number, ascending
     shards: list[PlannedShard]
+    splits: dict[int, Split]
     forced_splits: dict[str, Split]
     faults: Faults
+    views: tuple[int, ...]  # where the format's cameras are in an episode's footage
+
+    def footage(self, episode: Kept) -> tuple[Any, ...]:
+        return tuple(episode.footage[place] for place in self.views)
+
+    def instructions(self) -> list[str]:
+        return sorted({text for episode in self.episodes.values() for text in episode.texts})
 
     def without(self, faults: Faults) -> "Plan":
         """The plan less some episodes. Nothing is repacked or measured again, so the other shards stay valid."""
@@ -55,7 +65,7 @@ class Plan:
 
     def bytes(self, shard: PlannedShard, picture_bytes: float) -> int:
         """A shard's size, if the pictures of a step take up `picture_bytes`."""
-        steps = (len(p) * (picture_bytes + _numbers_bytes(self.format, self.episodes[p.episode])) for p in shard.pieces)
+        steps = (len(p) * (picture_bytes + numbers_bytes(self.format, self.episodes[p.episode])) for p in shard.pieces)
         return round(sum(steps)) + len(tar.END)
 
 
@@ -63,7 +73,7 @@ def raw_picture_bytes(format: ShardFormat) -> int:
     return sum(tar.member_size(tar.BLOCK + camera.height * camera.width * 3) for camera in format.cameras)
 
 
-def _numbers_bytes(format: ShardFormat, episode: Kept) -> int:
+def numbers_bytes(format: ShardFormat, episode: Kept) -> int:
     last = episode.first_frame + episode.length - 1
     longest = max(len(describe(text, episode.source.number, last)) for text in episode.texts)
     return format.numbers.json_offset + longest + len(tar.padding(longest))
@@ -90,6 +100,9 @@ def make_plan(
         _statistics(track, _names(schema.vectors[track], widths, description), training, spool, recipe, pinned)
         for track in ("state", "action")
     )
+    exempt = [name in schema.unnormalized for name in schema.vectors["action"] for _ in range(widths[name])]
+    marked = (replace(dimension, exempt=own) for dimension, own in zip(action.dimensions, exempt, strict=True))
+    action = replace(action, dimensions=tuple(marked)).using(action.method)
     native = recipe.image_size == "native"
     sizes = (
         _native_sizes(source, schema, episodes)
@@ -97,16 +110,22 @@ def make_plan(
         else [recipe.image_size] * len(schema.cameras)
     )
     cameras = tuple(Camera(name, key, *size) for (name, key), size in zip(schema.cameras.items(), sizes, strict=True))
-    format = ShardFormat(cameras, native, recipe.resize, recipe.codec, recipe.chunk, state, action)
+    format = ShardFormat(cameras, native, recipe.resize, recipe.codec, recipe.chunk, state, action, schema.bgr)
+    by_number = {episode.source.number: episode for episode in episodes}
+    split_of, pictures = dict(zip(by_number, splits, strict=True)), raw_picture_bytes(format)
+    shards = pack_shards(by_number, split_of, lambda e: (e.length, pictures + numbers_bytes(format, e)), recipe.shard_mb)
+    return Plan(format, by_number, [] if recipe.no_frames else shards, split_of, forced, faults, schema.places(schema.cameras))
 
+
+def pack_shards(
+    episodes: dict[int, Kept], splits: dict[int, Split], records: Callable[[Kept], tuple[int, int]], megabytes: float
+) -> list[PlannedShard]:
+    """`records` gives an episode's number of records, and the bytes of each."""
     groups: dict[tuple[int, int], list[tuple[int, int, int]]] = defaultdict(list)
-    pictures = raw_picture_bytes(format)
-    for episode, split in zip(episodes, splits, strict=True):
-        entry = (episode.source.number, episode.length, pictures + _numbers_bytes(format, episode))
-        groups[SPLITS.index(split), episode.source.block].append(entry)
-    limit = round(recipe.shard_mb * 1e6) - len(tar.END)
-    shards = [PlannedShard(SPLITS[key[0]], pieces) for key in sorted(groups) for pieces in pack(groups[key], limit)]
-    return Plan(format, {episode.source.number: episode for episode in episodes}, shards, forced, faults)
+    for number, episode in episodes.items():
+        groups[SPLITS.index(splits[number]), episode.source.block].append((number, *records(episode)))
+    limit = round(megabytes * 1e6) - len(tar.END)
+    return [PlannedShard(SPLITS[key[0]], pieces) for key in sorted(groups) for pieces in pack(groups[key], limit)]
 
 
 def _names(columns: tuple[str, ...], widths: dict[str, int], description: Description) -> list[str]:
@@ -146,7 +165,7 @@ def _native_sizes(source: Source, schema: Schema, episodes: list[Kept]) -> list[
     with contextlib.closing(source):
         for episode in episodes:
             try:
-                (pictures,) = source.frames(episode.footage, 0, 1, 1)
+                (pictures,) = source.frames(episode.footage[: len(schema.cameras)], 0, 1, 1)
             except BadEpisode as error:
                 problem = error.detail
                 continue

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.plan import Plan
+from pipeline.presets.poses import POSES
 from pipeline.recipe import Recipe
 from pipeline.schema import TRACKS, Schema
 from pipeline.sharding import Made
@@ -30,7 +31,7 @@ def write_objects(
 ) -> Manifest:
     episodes = list(plan.episodes.values())
     samples = sum(episode.length for episode in episodes)
-    texts = sorted({text for episode in episodes for text in episode.texts})
+    texts = plan.instructions()
     numbering = {text: number for number, text in enumerate(texts)}
 
     def track(name: str) -> Table:
@@ -40,10 +41,11 @@ def write_objects(
 
     said = (np.array([numbering[text] for text in e.texts])[spool.fetch(e.tracks["instruction"])] for e in episodes)
     format = plan.format
+    rows = index_rows(plan, made, spool, len(format.cameras)) if made else _bare_rows(plan)
     return Manifest(
         format=FORMAT,
         source_format=description.format,
-        fps=description.fps,
+        fps=schema.fps,
         recipe=_recorded(recipe, schema, plan),
         cameras=format.cameras,
         codec=format.codec,
@@ -54,11 +56,12 @@ def write_objects(
         forced_splits=plan.forced_splits,
         exclusions=tuple(Exclusion(number, fault.reason) for number, fault in sorted(plan.faults.items())),
         shards=tuple(entry.shard for entry in made),
-        index=write_table(storage, index_dtype(len(format.cameras)), (samples,), _index_rows(plan, made, spool)),
+        index=write_table(storage, index_dtype(len(format.cameras)), (samples,), rows),
         episodes=write_table(storage, EPISODE, (len(episodes),), [_episode_rows(plan)]),
-        tracks={name: track(name) for name in schema.vectors}
+        tracks={name: track(name) for name in schema.vectors if name != POSES}
         | {"instruction": write_table(storage, np.dtype("<u4"), (samples,), said)},
         instructions=write_object(storage, [canonical_json(texts)], "json"),
+        layers={},
     )
 
 
@@ -69,10 +72,11 @@ def _recorded(recipe: Recipe, schema: Schema, plan: Plan) -> dict[str, Any]:
         **{key: getattr(recipe, key) for key in ("image_size", "resize", "codec", "chunk", "val_ratio", "shard_mb")},
         **{key: value and str(value) for key, value in spans.items()},
         "allow_missing_video": schema.allow_missing_video,
+        "bgr": schema.bgr,
         "cameras": list(schema.cameras),
         "state": schema.vectors["state"],
         "action": schema.vectors["action"],
-        "extra": [name for name in schema.vectors if name not in TRACKS],
+        "extra": [name for name in schema.vectors if name not in (*TRACKS, POSES)],
         "instruction": schema.instruction,
         "normalize": plan.format.action.method,
         "transforms": [transform.record() for transform in schema.transforms],
@@ -80,7 +84,7 @@ def _recorded(recipe: Recipe, schema: Schema, plan: Plan) -> dict[str, Any]:
 
 
 def _episode_rows(plan: Plan) -> Array:
-    splits = {piece.episode: SPLITS.index(shard.split) for shard in plan.shards for piece in shard.pieces}
+    splits = {number: SPLITS.index(split) for number, split in plan.splits.items()}
     rows = np.array(
         [(number, 0, e.length, e.first_frame, splits[number], e.source.uid) for number, e in plan.episodes.items()],
         EPISODE,
@@ -89,7 +93,15 @@ def _episode_rows(plan: Plan) -> Array:
     return rows
 
 
-def _index_rows(plan: Plan, made: list[Made], spool: Spool) -> Iterator[Array]:
+def _bare_rows(plan: Plan) -> Iterator[Array]:
+    """The index of a version that has a layer alone: episodes and frames, and no ranges."""
+    for row, episode in enumerate(plan.episodes.values()):
+        rows = np.zeros(episode.length, index_dtype(0))
+        rows["episode"], rows["frame"] = row, episode.first_frame + np.arange(episode.length)
+        yield rows
+
+
+def index_rows(plan: Plan, made: list[Made], spool: Spool, cameras: int) -> Iterator[Array]:
     """The shards' rows, put in the order of episodes."""
     places: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for number, shard in enumerate(plan.shards):
@@ -99,6 +111,6 @@ def _index_rows(plan: Plan, made: list[Made], spool: Spool) -> Iterator[Array]:
             start += len(piece)
     for row, episode in enumerate(plan.episodes):
         for number, start, stop in places[episode]:
-            rows = spool.fetch(made[number].rows, start, stop).copy()
+            rows = spool.fetch(made[number].rows, start, stop).view(index_dtype(cameras))[:, 0].copy()
             rows["shard"], rows["episode"] = number, row
             yield rows

@@ -20,6 +20,7 @@ class Receipt:
     shard: Shard | None
     rows: bytes
     faults: dict[int, str]  # what was found, by episode
+    seconds: tuple[float, float] = (0.0, 0.0)  # in an encoder and in all; never saved
 
     def save(self, storage: Storage, key: str) -> None:
         body = msgspec.msgpack.encode(self)

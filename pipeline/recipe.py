@@ -16,6 +16,13 @@ from roboshard.store import check_tag
 Names = tuple[str, ...]
 
 MAX_SHARD_MB = 2048
+_NEEDS = {
+    "latents": "vae",
+    **dict.fromkeys(("vae", "latent_size", "latent_cameras", "latent_tiling", "text_encoder", "no_frames"), "latents"),
+    "latent_stride": "latents clip",
+    "max_frames": "latents episode",
+    "prompt": "text_encoder",
+}
 
 
 def _setting(default: Any, parse: settings.Parser[Any], shape: str | None, help: str) -> Any:
@@ -62,6 +69,16 @@ class Recipe:
     on_bad_episode: str = _choice("fail", ("fail", "skip"), "list the bad episodes and stop, or go on without them")
     allow_missing_video: bool = _setting(False, settings.boolean, None, "keep such episodes, with the picture masked")
     shard_mb: float = _setting(512.0, settings.real(0.001, MAX_SHARD_MB), "512", "a shard's size before compression")
+    latents: str | None = _choice(None, ("clip", "episode"), "add a layer of Wan VAE latents")
+    vae: str | None = _setting(None, settings.text, "FILE_OR_HUB_ID", "the Wan 2.1 or 2.2 VAE's weights")
+    latent_size: Size | None = _setting(None, settings.picture_size, "HxW", "default: 480x832, or --image-size for clips")
+    latent_cameras: Names | None = _setting(None, settings.names, "A,B", "default: those of --cameras")
+    latent_stride: int | None = _setting(None, settings.integer(1), "1", "steps from one clip to the next")
+    latent_tiling: bool = _setting(False, settings.boolean, None, "encode in tiles, for less memory")
+    max_frames: int | None = _setting(None, settings.integer(1), "N", "cut the episodes of an episode layer")
+    text_encoder: str | None = _setting(None, settings.text, "FILE_OR_HUB_ID", "embed instructions with this umT5")
+    prompt: str | None = _setting(None, settings.text, "TEXT", "embed this in place of the instructions")
+    no_frames: bool = _setting(False, settings.boolean, None, "write the layer alone")
     tag: str = _setting("latest", _tag, "latest", "the tag to point at the new version")
     dry_run: bool = _setting(False, settings.boolean, None, "estimate size and time, and write nothing")
     workers: int | None = _setting(None, settings.integer(1, 100_000), "N", "tasks at a time; default: one a core")
@@ -73,6 +90,10 @@ class Recipe:
         recipe = settings.parse(cls, given, flag)
         if recipe.action == ():
             raise ConfigError("--action needs at least one column.")
+        for key, needed in _NEEDS.items():
+            other, _, value = needed.partition(" ")
+            if getattr(recipe, key) and not (getattr(recipe, other) == value if value else getattr(recipe, other)):
+                raise ConfigError(f"{flag(key)} needs {flag(needed)}.")
         return recipe
 
 

@@ -16,13 +16,14 @@ def size_of(picture: Picture) -> Size:
 class Resizer:
     """For one camera: a reformatter is fast only while its input keeps the same size and format."""
 
-    def __init__(self, target: Size, mode: str) -> None:
-        self._target, self._mode = target, mode
+    def __init__(self, target: Size, mode: str, bgr: bool) -> None:
+        self._target, self._mode, self._bgr = target, mode, bgr
         self._reformatter = VideoReformatter()
 
     def __call__(self, picture: Picture) -> Pixels:
         height, width = scaled_size(size_of(picture), self._target, self._mode)
         if not isinstance(picture, av.VideoFrame):
+            picture = picture[:, :, ::-1] if self._bgr else picture
             if picture.shape[:2] == (height, width):
                 return centre(picture, self._target)
             picture = av.VideoFrame.from_ndarray(picture, "rgb24")

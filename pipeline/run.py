@@ -4,6 +4,7 @@ import contextlib
 import logging
 import platform
 import tempfile
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
@@ -12,14 +13,16 @@ from typing import Any
 from pipeline.estimate import check_room, estimate
 from pipeline.executors import Executor
 from pipeline.outcome import Built, Estimate
-from pipeline.plan import make_plan
+from pipeline.plan import Plan, make_plan
 from pipeline.publish import write_objects
 from pipeline.recipe import Recipe
 from pipeline.schema import resolve
-from pipeline.sharding import Sharder
+from pipeline.sharding import Made, Sharder
 from pipeline.sources import open_source
 from pipeline.spool import Spool
 from pipeline.survey import survey
+from pipeline.writer import write_shard
+from roboshard.manifest import Layer
 from roboshard.progress import format_bytes
 from roboshard.storage import LocalStorage
 from roboshard.store import Store, open_version
@@ -40,24 +43,42 @@ def run_build(
         source = open_source(source_location)
         description = source.describe()
         schema = resolve(recipe, description)
+        layering = None
+        if recipe.latents:
+            from pipeline.latents.layer import LayerBuilder  # torch takes seconds to import
+
+            layering = LayerBuilder.open(recipe, schema)
         executor.check_access(source.storage, None if recipe.dry_run else storage)
         spool = Spool(stack.enter_context((tempfile.TemporaryFile if recipe.dry_run else storage.scratch)()))
         episodes, faults = survey(source, schema, recipe, executor, spool, shown)
         plan = make_plan(
             source, description, schema, recipe, pinned.manifest if pinned else None, episodes, faults, spool
         )
+        layer_plan = layering and layering.plan(plan)
         if recipe.dry_run:
-            return estimate(source, plan, executor.slots)
+            layer_bytes = layering.bytes(layer_plan, layer_plan.shards) if layering and layer_plan else 0
+            return replace(estimate(source, plan, executor.slots), layer_bytes=layer_bytes)
         sharder = Sharder(source, storage, executor, spool, recipe.on_bad_episode == "skip", shown)
-        plan, made = sharder.run(plan, partial(check_room, source, storage, plan))
-        manifest = write_objects(storage, description, schema, recipe, plan, made, spool)
+
+        def write_frames(plan: Plan) -> tuple[Plan, list[Made]]:
+            return sharder.run(plan, partial(check_room, source, storage, plan), sharder.frame_task, write_shard)
+
+        plan, made = write_frames(plan)
+        layers: dict[str, Layer] = {}
+        encoded: list[Made] = []
+        if layering and recipe.latents:
+            layer_plan, encoded, layers[recipe.latents] = layering.build(sharder, plan)
+            if layer_plan.faults != plan.faults:  # in a camera that only the layer uses
+                plan, made = write_frames(plan.without(layer_plan.faults))
+        manifest = replace(write_objects(storage, description, schema, recipe, plan, made, spool), layers=layers)
+        made += encoded
 
     skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
     for number, fault in skipped.items():
         _log.warning("Skipped episode %d: %s.", number, fault)
     provenance = _provenance() | {"source": source.storage.location, "stats_from": pinned and str(pinned)}
     id = store.publish(manifest, provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
-    samples, size = sum(shard.samples for shard in manifest.shards), sum(shard.size for shard in manifest.shards)
+    samples, size = sum(e.length for e in plan.episodes.values()), sum(entry.shard.size for entry in made)
     reused = sum(entry.reused for entry in made)
     counts = f"{samples:,} samples from {len(plan.episodes):,} episodes, {format_bytes(size)}"
     _log.info("%s: %d shards written, %d reused.", counts, len(made) - reused, reused)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.schema import Schema
 from pipeline.sources import BadEpisode, Episode, Source
-from pipeline.transforms import Columns
+from pipeline.presets.transforms import FRAME, Columns
 from roboshard.manifest import MAX_WIDTH
 from roboshard.npy import Array
 from roboshard.storage import FileInfo
@@ -29,7 +29,7 @@ class Scanned:
     tracks: dict[str, Array]  # (steps, width), and under "instruction" (steps,) of positions in `texts`
     widths: tuple[tuple[str, int], ...]  # of each column that went into a track
     texts: tuple[str, ...]
-    footage: Any
+    footage: tuple[Any, ...]
     files: tuple[FileInfo, ...]
     warnings: dict[str, str]
 
@@ -49,7 +49,7 @@ def scan(task: ScanTask) -> list[Scanned | BadEpisode | None]:
 
 def _scan_episode(source: Source, schema: Schema, names: tuple[str, ...], episode: Episode) -> Scanned | None:
     steps = source.read(episode, names)
-    columns = steps.columns
+    columns = steps.columns | {FRAME: np.arange(steps.length)[:, None]}
     for transform in schema.transforms:
         transformed = transform(columns)
         if transformed is None:
@@ -60,15 +60,15 @@ def _scan_episode(source: Source, schema: Schema, names: tuple[str, ...], episod
         if not schema.allow_missing_video:
             raise fault
         warnings = warnings | {"absent": f"{fault.detail}, so that camera is masked"}
-    where = steps.files[0].path
-    tracks = {track: _join(track, parts, columns, steps.length, where) for track, parts in schema.vectors.items()}
+    where, length = steps.files[0].path, len(columns[FRAME])
+    tracks = {track: _join(track, parts, columns, length, where) for track, parts in schema.vectors.items()}
     widths = tuple((name, columns[name].shape[1]) for parts in schema.vectors.values() for name in parts)
-    said = columns[schema.instruction].tolist() if schema.instruction else [""] * steps.length
+    said = columns[schema.instruction].tolist() if schema.instruction else [""] * length
     texts = {text: place for place, text in enumerate(dict.fromkeys(said))}
     if not all(isinstance(text, str) and len(text) <= MAX_INSTRUCTION for text in texts):
         raise BadEpisode("bad instruction", f"in {where} it is not text of at most {MAX_INSTRUCTION:,} characters")
     tracks["instruction"] = np.array([texts[text] for text in said], np.uint32)
-    return Scanned(0, tracks, widths, tuple(texts), steps.footage, steps.files, warnings)
+    return Scanned(int(columns[FRAME][0, 0]), tracks, widths, tuple(texts), steps.footage, steps.files, warnings)
 
 
 def _join(track: str, parts: tuple[str, ...], columns: Columns, length: int, where: str) -> Array:

@@ -4,12 +4,12 @@ import logging
 import re
 from dataclasses import dataclass
 
-from pipeline.presets import PRESETS
+from pipeline.presets import Preset, choose_preset
+from pipeline.presets.poses import POSES, Poses
 from pipeline.recipe import Names, Recipe
 from pipeline.sources import CameraInfo, Description
-from pipeline.transforms import Transform
+from pipeline.presets.transforms import Transform
 from pipeline.where import Where
-from roboshard import settings
 from roboshard.errors import ConfigError, SourceError, suggest
 
 MAX_CAMERA_NAME = 40  # with the key, it must fit a tar header's 100 characters
@@ -25,6 +25,19 @@ class Schema:
     instruction: str | None
     transforms: tuple[Transform, ...]
     allow_missing_video: bool
+    fps: float | None
+    unnormalized: Names  # columns of the action
+    bgr: Names  # cameras' keys
+    latent_cameras: dict[str, str]
+    pose_method: str  # empty without an episode layer
+
+    @property
+    def keys(self) -> list[str]:
+        """Every camera that is read, in the order of an episode's footage."""
+        return list(dict.fromkeys([*self.cameras.values(), *self.latent_cameras.values()]))
+
+    def places(self, cameras: dict[str, str]) -> tuple[int, ...]:
+        return tuple(map(self.keys.index, cameras.values()))
 
     @property
     def columns(self) -> Names:
@@ -39,13 +52,11 @@ class Schema:
 
 
 def resolve(recipe: Recipe, source: Description) -> Schema:
-    preset = PRESETS[settings.choice(*PRESETS)("--preset", recipe.preset or "none")]
+    preset = choose_preset(recipe, source)
     transforms = preset.transforms
     numeric = [name for name, column in source.columns.items() if not column.is_text]
     known = list(source.columns)
     for transform in transforms:
-        if lacking := [name for name in transform.needs if name not in known]:
-            raise ConfigError(f"--preset {recipe.preset} needs {', '.join(lacking)}, which this dataset does not have.")
         known += transform.gives
         numeric += [name for name in transform.gives if name != preset.instruction]
     if recipe.where:
@@ -66,7 +77,38 @@ def resolve(recipe: Recipe, source: Description) -> Schema:
             raise ConfigError(f"--extra cannot keep {name!r}: a track of that name is already taken.")
         vectors[name] = (name,)
     cameras = _cameras(preset.cameras if recipe.cameras is None else recipe.cameras, source, recipe.allow_missing_video)
-    return Schema(cameras, vectors, preset.instruction or source.instruction, transforms, recipe.allow_missing_video)
+    latent_cameras = cameras if recipe.latents else {}
+    if recipe.latent_cameras is not None:
+        latent_cameras = _cameras(recipe.latent_cameras, source, recipe.allow_missing_video)
+    if recipe.latents and not latent_cameras:
+        raise ConfigError("--latents needs a camera. Pass --latent-cameras.")
+    poses = _poses(preset, numeric) if recipe.latents == "episode" else None
+    if poses:
+        transforms, vectors[POSES] = (*transforms, poses), (POSES,)
+    return Schema(
+        cameras={} if recipe.no_frames else cameras,
+        vectors=vectors,
+        instruction=preset.instruction or source.instruction,
+        transforms=transforms,
+        allow_missing_video=recipe.allow_missing_video,
+        fps=source.fps or preset.fps,
+        unnormalized=preset.unnormalized,
+        bgr=preset.reversed_cameras(source),
+        latent_cameras=latent_cameras,
+        pose_method=poses.method if poses else "",
+    )
+
+
+def _poses(preset: Preset, numeric: list[str]) -> Poses:
+    if preset.pose:
+        columns = preset.state or () if preset.pose[0] == "state" else preset.pose[:1]
+        if set(columns) <= set(numeric):
+            return Poses("measured", columns, preset.pose[1])
+    for changes in (("action/world_vector", "action/rotation_delta"), ("translation", "rotation")):
+        if set(changes) <= set(numeric):
+            return Poses("composed", changes)
+    _log.warning("Nothing here is known to give the end effector's pose, so every extrinsic is the identity.")
+    return Poses("unavailable")
 
 
 def _numeric(flag: str, names: Names, numeric: list[str]) -> Names:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,19 +16,22 @@ from pipeline.plan import Plan, PlannedShard
 from pipeline.receipts import Receipt
 from pipeline.sources import BadEpisode, Source
 from pipeline.spool import Parked, Spool
-from pipeline.writer import ShardTask, Stretch, write_shard
+from pipeline.writer import ShardTask, Stretch
 from roboshard.errors import SourceError
-from roboshard.index import index_dtype
 from roboshard.manifest import Shard
 from roboshard.progress import Progress
 from roboshard.storage import Storage
+
+TaskMaker = Callable[[Plan, PlannedShard, int], ShardTask]  # the last is the number of threads
+Work = Callable[[Any], Receipt]
 
 
 @dataclass(frozen=True)
 class Made:
     shard: Shard
-    rows: Parked
+    rows: Parked  # of the index, as bytes
     reused: bool
+    seconds: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -38,17 +43,21 @@ class Sharder:
     skip_bad: bool
     shown: bool
 
-    def run(self, plan: Plan, check_room: Callable[[list[PlannedShard]], None]) -> tuple[Plan, list[Made]]:
+    def frame_task(self, plan: Plan, shard: PlannedShard, threads: int) -> ShardTask:
+        stretches = [self.stretch(plan, piece, plan.format.chunk - 1) for piece in shard.pieces]
+        return ShardTask(self.source, self.storage, plan.format, shard.split, stretches, threads)
+
+    def run(self, plan: Plan, check_room: Callable[[list[PlannedShard]], None], task: TaskMaker, work: Work) -> tuple[Plan, list[Made]]:
         """Every shard of the plan, and the plan less the episodes that could not be decoded."""
         made: dict[str, Made] = {}
         while True:
-            keys = [self._task(plan, shard, 1).key for shard in plan.shards]
+            keys = [task(plan, shard, 1).key for shard in plan.shards]
             faults: Faults = {}
-            self._recall(plan, [key for key in keys if key not in made], made, faults)
+            self._recall([key for key in keys if key not in made], made, faults)
             if not faults:
                 todo = {key: shard for key, shard in zip(keys, plan.shards, strict=True) if key not in made}
                 check_room(list(todo.values()))
-                self._write(plan, todo, made, faults)
+                self._write(todo, partial(task, plan), work, made, faults)
             if not faults:
                 return plan, [made[key] for key in keys]
             if not self.skip_bad:
@@ -57,34 +66,31 @@ class Sharder:
             if not plan.episodes:
                 raise SourceError(f"No usable episode is left:\n{listing(plan.faults)}")
 
-    def _task(self, plan: Plan, shard: PlannedShard, threads: int) -> ShardTask:
-        stretches = [self._stretch(plan, piece) for piece in shard.pieces]
-        return ShardTask(self.source, self.storage, plan.format, shard.split, stretches, threads)
-
-    def _stretch(self, plan: Plan, piece: Piece) -> Stretch:
+    def stretch(self, plan: Plan, piece: Piece, ahead: int) -> Stretch:
+        """Some steps, and the actions of `ahead` more."""
         episode, fetch = plan.episodes[piece.episode], self.spool.fetch
         return Stretch(
             piece.episode,
             episode.source.uid,
             episode.first_frame + piece.start,
-            episode.footage,
+            plan.footage(episode),
             episode.files,
             fetch(episode.tracks["state"], piece.start, piece.stop),
-            fetch(episode.tracks["action"], piece.start, piece.stop + plan.format.chunk - 1),
+            fetch(episode.tracks["action"], piece.start, piece.stop + ahead),
             episode.texts,
             fetch(episode.tracks["instruction"], piece.start, piece.stop),
         )
 
     def _accept(
-        self, plan: Plan, key: str, receipt: Receipt, reused: bool, made: dict[str, Made], faults: Faults
+        self, key: str, receipt: Receipt, reused: bool, made: dict[str, Made], faults: Faults
     ) -> None:
         if receipt.shard:
-            rows = np.frombuffer(receipt.rows, index_dtype(len(plan.format.cameras)))
-            made[key] = Made(receipt.shard, self.spool.park(rows), reused)
+            rows = np.frombuffer(receipt.rows, np.uint8).reshape(receipt.shard.samples, -1)
+            made[key] = Made(receipt.shard, self.spool.park(rows), reused, receipt.seconds)
         # One reason for all: an episode that spans shards can fail in several ways, and in any order.
         faults.update({number: BadEpisode("frames cannot be read", found) for number, found in receipt.faults.items()})
 
-    def _recall(self, plan: Plan, keys: list[str], made: dict[str, Made], faults: Faults) -> None:
+    def _recall(self, keys: list[str], made: dict[str, Made], faults: Faults) -> None:
         kept = {file.path.rpartition("/")[2] for file in self.storage.list(receipts.FOLDER)}
         sizes = {file.path: file.size for file in self.storage.list("shards")}
         keys = [key for key in keys if key in kept]
@@ -94,13 +100,13 @@ class Sharder:
                 if receipt and (
                     sizes.get(receipt.shard.path) == receipt.shard.size if receipt.shard else self.skip_bad
                 ):
-                    self._accept(plan, key, receipt, True, made, faults)
+                    self._accept(key, receipt, True, made, faults)
 
-    def _write(self, plan: Plan, todo: dict[str, PlannedShard], made: dict[str, Made], faults: Faults) -> None:
+    def _write(self, todo: dict[str, PlannedShard], task: Callable[[PlannedShard, int], ShardTask], work: Work, made: dict[str, Made], faults: Faults) -> None:
         keys = sorted(todo, key=lambda key: -todo[key].samples)  # so that the last tasks to finish are short
         threads = self.executor.prepare([todo[key].samples for key in keys])
-        tasks = (self._task(plan, todo[key], threads) for key in keys)
+        tasks = (task(todo[key], threads) for key in keys)
         with Progress("writing", sum(shard.samples for shard in todo.values()), "samples", self.shown) as progress:
-            for place, receipt in self.executor.run(write_shard, tasks):
-                self._accept(plan, keys[place], receipt, False, made, faults)
+            for place, receipt in self.executor.run(work, tasks):
+                self._accept(keys[place], receipt, False, made, faults)
                 progress.advance(todo[keys[place]].samples)

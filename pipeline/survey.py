@@ -36,7 +36,7 @@ class Kept:
     tracks: dict[str, Parked]
     widths: tuple[tuple[str, int], ...]
     texts: tuple[str, ...]
-    footage: Any
+    footage: tuple[Any, ...]
     files: tuple[FileInfo, ...]
 
 
@@ -70,7 +70,7 @@ def survey(
     source: Source, schema: Schema, recipe: Recipe, executor: Executor, spool: Spool, shown: bool
 ) -> tuple[list[Kept], Faults]:
     """The good episodes by number, and the bad ones if the recipe skips them."""
-    episodes = _choose(source.episodes(list(schema.cameras.values())), recipe)
+    episodes = _choose(source.episodes(schema.keys), recipe)
     batches = _batches(episodes, executor.slots)
     kept: list[Kept] = []
     faults: Faults = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from pipeline.transforms import Columns, Transform
+from pipeline.presets.transforms import Columns, Transform
 from roboshard.errors import ConfigError
 from roboshard.settings import refuse_unknown
 

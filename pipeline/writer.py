@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -29,6 +29,7 @@ REVISION = 1  # raise it whenever the same task would write other bytes, or anot
 _PACKED_AT_ONCE = 64  # steps
 
 Range = tuple[int, int, int]  # offset, length, xxh3
+Member = tuple[str, bytes, bytes | memoryview]  # name, head, and the body that the index points at
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class ShardFormat:
     chunk: int
     state: Statistics
     action: Statistics
+    bgr: tuple[str, ...]  # the keys of cameras whose channels are reversed
 
     @cached_property
     def numbers(self) -> NumbersLayout:
@@ -67,6 +69,7 @@ class Stretch:
     action: Floats  # (steps or more, A): it runs on for as long as the last chunk does
     texts: tuple[str, ...]
     instruction: Array  # (steps,) of positions in `texts`
+    poses: Floats | None = None  # (steps, 16)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class ShardTask:
         """Names everything that the shard's bytes depend on."""
         digest = hashlib.sha256(self.format.digest + self.split.encode())
         for part in self.stretches:
-            arrays = (part.state, part.action, part.instruction)
+            arrays = [a for a in (part.state, part.action, part.instruction, part.poses) if a is not None]
             stated = (part.episode, part.uid, part.first_frame, part.footage, part.files, part.texts)
             digest.update(canonical_json([*stated, [array.shape for array in arrays]]))
             for array in arrays:
@@ -96,25 +99,33 @@ def write_shard(task: ShardTask) -> Receipt:
     rows = np.zeros(sum(len(part.state) for part in task.stretches), index_dtype(len(task.format.cameras)))
     faults: dict[int, str] = {}
     with task.storage.draft() as draft, contextlib.closing(task.source):
-        writer = _SampleWriter(draft, task.format, rows)
+        writer, codec = SampleWriter(draft, rows), CODECS[task.format.codec]()
         for part in task.stretches:
             frames = resized(task.source, task.format, part.footage, part.first_frame, len(part.state), task.threads)
             try:
                 with contextlib.closing(frames):
-                    steps = zip(frames, _numbers(task.format, part), strict=True)
+                    steps = zip(frames, small_members(task.format, part, range(len(part.state))), strict=True)
                     # Decoding empties the processor's caches, so the writing is done several steps at a time.
                     while group := list(islice(steps, task.format.steps_at_once)):
                         for pictures, (frame, numbers) in () if faults else group:
-                            writer.add(sample_key(part.uid, frame), frame, pictures, numbers)
+                            key = sample_key(part.uid, frame)
+                            bodies = [
+                                None if picture is None else (f"{key}.image.{camera.name}.{codec.extension}", *codec.encode(picture))
+                                for camera, picture in zip(task.format.cameras, pictures, strict=True)
+                            ]
+                            writer.add(frame, bodies, [numbers])
             except BadEpisode as error:
                 faults[part.episode] = error.detail
-        if faults:
-            receipt = Receipt(None, b"", faults)
-        else:
-            draft.write(tar.END)
-            shard = Shard(draft.sha256, draft.size, len(rows), task.split)
-            draft.publish(shard.path)
-            receipt = Receipt(shard, rows.tobytes(), {})
+        return finish_shard(task, draft, rows, faults)
+
+
+def finish_shard(task: ShardTask, draft: Draft, rows: Array, faults: dict[int, str]) -> Receipt:
+    receipt = Receipt(None, b"", faults)
+    if not faults:
+        draft.write(tar.END)
+        shard = Shard(draft.sha256, draft.size, len(rows), task.split)
+        draft.publish(shard.path)
+        receipt = Receipt(shard, rows.tobytes(), {})
     receipt.save(task.storage, task.key)
     return receipt
 
@@ -123,7 +134,7 @@ def resized(
     source: Source, format: ShardFormat, footage: Any, first: int, count: int, threads: int
 ) -> Generator[list[Pixels | None], None, None]:
     """Each step's pictures as they are stored."""
-    resizers = [Resizer((camera.height, camera.width), format.resize) for camera in format.cameras]
+    resizers = [Resizer((camera.height, camera.width), format.resize, camera.key in format.bgr) for camera in format.cameras]
     with contextlib.closing(source.frames(footage, first, first + count, threads)) as frames:
         for pictures in frames:
             for camera, picture in zip(format.cameras, pictures, strict=True):
@@ -133,41 +144,40 @@ def resized(
             yield [None if p is None else resize(p) for resize, p in zip(resizers, pictures, strict=True)]
 
 
-def _numbers(format: ShardFormat, part: Stretch) -> Iterator[tuple[int, bytes]]:
-    """Each step's frame number and small members."""
-    state, action = format.state.normalize(part.state), format.action.normalize(part.action)
-    for start in range(0, len(state), _PACKED_AT_ONCE):
-        steps = np.arange(start, min(start + _PACKED_AT_ONCE, len(state)))
-        windows, is_pad = chunking.future(steps, len(action) - 1, format.chunk)
+def small_members(format: ShardFormat, part: Stretch, wanted: range) -> Iterator[tuple[int, bytes]]:
+    """The frame number and the small members of each of these steps."""
+    for start in range(0, len(wanted), _PACKED_AT_ONCE):
+        steps = np.array(wanted[start : start + _PACKED_AT_ONCE])
+        windows, is_pad = chunking.future(steps, len(part.action) - 1, format.chunk)
+        states, chunks = format.state.normalize(part.state[steps]), format.action.normalize(part.action[windows])
         packed = []
-        for step, window, pad in zip(steps.tolist(), windows, is_pad, strict=True):
+        for step, state, chunk, pad in zip(steps.tolist(), states, chunks, is_pad, strict=True):
             frame = part.first_frame + step
-            arrays = {"state": state[step], "raw_state": part.state[step], "raw_action": part.action[step]}
-            arrays |= {"action_chunk": action[window], "action_is_pad": pad}
+            arrays = {"state": state, "raw_state": part.state[step], "raw_action": part.action[step]}
+            arrays |= {"action_chunk": chunk, "action_is_pad": pad}
             description = describe(part.texts[part.instruction[step]], part.episode, frame)
             packed.append((frame, format.numbers.pack(sample_key(part.uid, frame), arrays, description)))
         yield from packed
 
 
-class _SampleWriter:
+class SampleWriter:
     """Appends samples to a tar, and fills in their index rows but for `shard` and `episode`."""
 
-    def __init__(self, draft: Draft, format: ShardFormat, rows: Array) -> None:
-        self._draft, self._format, self._rows = draft, format, rows
-        self._codec = CODECS[format.codec]()
+    def __init__(self, draft: Draft, rows: Array) -> None:
+        self._draft, self._rows = draft, rows
         self._count = 0
 
-    def add(self, key: str, frame: int, pictures: list[Pixels | None], numbers: bytes) -> None:
+    def add(self, frame: int, cameras: Sequence[Member | None], packed: list[bytes]) -> None:
+        """Each camera's member is a range of the index, and so is each run of members that is already `packed`."""
         ranges: list[Range] = []
-        for camera, picture in zip(self._format.cameras, pictures, strict=True):
-            if picture is None:
+        for member in cameras:
+            if member is None:
                 ranges.append((self._draft.size, 0, 0))
                 continue
-            head, body = self._codec.encode(picture)
-            size = len(head) + len(body)
-            self._draft.write(tar.header(f"{key}.image.{camera.name}.{self._codec.extension}", size) + head)
-            ranges.append(self._append(body, size))
-        ranges.append(self._append(numbers, len(numbers)))
+            name, head, body = member
+            self._draft.write(tar.header(name, len(head) + len(body)) + head)
+            ranges.append(self._append(body, len(head) + len(body)))
+        ranges += [self._append(members, len(members)) for members in packed]
         if self._draft.size > MAX_SHARD_BYTES:
             raise ConfigError("A shard would pass the limit of 4 GiB. Lower --shard-mb or --image-size.")
         self._rows[self._count] = (0, 0, frame, *zip(*ranges, strict=True))

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -31,11 +32,12 @@ def _summary(version: Version) -> dict[str, Any]:
         "store": version.storage.location,
         "episodes": len(episodes),
         "samples": int(episodes["length"].sum()),
-        "shards": len(manifest.shards),
-        "bytes": sum(shard.size for shard in manifest.shards),
+        "shards": len(manifest.all_shards()),
+        "bytes": sum(shard.size for shard in manifest.all_shards()),
         "splits": splits,
         "tracks": list(manifest.tracks),
         **{name: msgspec.to_builtins(getattr(manifest, name)) for name in stated},
+        "layers": {name: msgspec.to_builtins(replace(layer, shards=())) for name, layer in manifest.layers.items()},
         "provenance": Store(version.storage.location).provenance(version.id),
     }
 
@@ -43,10 +45,26 @@ def _summary(version: Version) -> dict[str, Any]:
 def _declare_info(parser: argparse.ArgumentParser) -> None:
     _reference(parser)
     parser.add_argument("--json", action="store_true", help="print everything, with the statistics, as JSON")
+    parser.add_argument("--openvla-stats", action="store_true", help="print OpenVLA's dataset_statistics.json")
+
+
+def _openvla_statistics(version: Version) -> dict[str, Any]:
+    manifest, episodes = version.manifest, version.episodes
+    fields = ("mean", "std", "max", "min", "q01", "q99")
+    action, state = ({name: part.vector(name).tolist() for name in fields} for part in (manifest.action, manifest.state))
+    return {
+        "action": action | {"mask": [not dimension.exempt for dimension in manifest.action.dimensions]},
+        "proprio": state,
+        "num_transitions": manifest.action.count,
+        "num_trajectories": int((episodes["split"] == SPLITS.index("train")).sum()),
+    }
 
 
 def _info(arguments: argparse.Namespace) -> None:
     version = open_version(arguments.ref)
+    if arguments.openvla_stats:
+        print(json.dumps({version.name: _openvla_statistics(version)}, indent=2))
+        return
     manifest, summary = version.manifest, _summary(version)
     if arguments.json:
         print(json.dumps(summary, indent=2))
@@ -68,6 +86,9 @@ def _info(arguments: argparse.Namespace) -> None:
         "chunk": f"{manifest.chunk} steps",
         "tracks": ", ".join(manifest.tracks),
     }
+    for name, layer in manifest.layers.items():
+        encoded = ", ".join(f"{camera.name} {camera.height}x{camera.width}" for camera in layer.cameras)
+        lines[name] = f"latents of {encoded}, by the VAE {layer.vae.sha256[:12]} in {layer.dtype}"
     for label, text in lines.items():
         print(f"{label:<9}{text}")
     for exclusion in manifest.exclusions:
@@ -77,11 +98,12 @@ def _info(arguments: argparse.Namespace) -> None:
 def _declare_urls(parser: argparse.ArgumentParser) -> None:
     _reference(parser)
     parser.add_argument("--split", choices=(*SPLITS, "all"), default="train", help="default: train")
+    parser.add_argument("--layer", choices=("clip", "episode"), help="a latent layer's shards, in place of the frames'")
 
 
 def _urls(arguments: argparse.Namespace) -> None:
     version = open_version(arguments.ref)
-    for shard in version.manifest.shards:
+    for shard in version.layer(arguments.layer).shards if arguments.layer else version.manifest.shards:
         if arguments.split in (shard.split, "all"):
             print(version.storage.url(shard.path))
 
@@ -110,8 +132,9 @@ def _versions(arguments: argparse.Namespace) -> None:
     for id in sorted(ids, key=created.__getitem__, reverse=True):
         content = "unreadable; `roboshard verify` says why"
         with contextlib.suppress(StoreError, StorageError):
-            shards = store.open(id).manifest.shards
-            content = f"{sum(s.samples for s in shards):>11,} samples  {format_bytes(sum(s.size for s in shards)):>8}"
+            version = store.open(id)
+            samples, shards = int(version.episodes["length"].sum()), version.manifest.all_shards()
+            content = f"{samples:>11,} samples  {format_bytes(sum(s.size for s in shards)):>8}"
         print(f"{id}  {created[id]}  {content}  {' '.join(tag for tag in tags if tags[tag] == id)}".rstrip())
 
 

@@ -68,6 +68,32 @@ class Exclusion:
 
 
 @dataclass(frozen=True)
+class TextEmbeddings:
+    weights: Blob
+    prompt: str | None  # if set, the one text that stands for every instruction
+    tokens: Table  # float16 (tokens of all texts, D)
+    starts: Table  # (texts + 1,)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Latents in shards of their own. Its index has one more range than it has cameras, before the numbers."""
+
+    cameras: tuple[Camera, ...]  # with the size of the frames that were encoded
+    channels: Side
+    shrink: Side  # pixels to a latent, along each side
+    stride: Annotated[int, msgspec.Meta(ge=1)] | None  # steps from one clip to the next; None for whole episodes
+    max_frames: int | None
+    pose_method: str | None
+    vae: Blob  # the weights
+    dtype: str  # that they ran in
+    tiling: tuple[tuple[int, int], tuple[int, int]] | None  # size and stride, in latents
+    shards: tuple[Shard, ...]
+    index: Table
+    text: TextEmbeddings | None
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     source_format: str
@@ -86,13 +112,19 @@ class Manifest:
     episodes: Table
     tracks: dict[str, Table]
     instructions: Blob
+    layers: dict[str, Layer]  # "clip" or "episode"
 
     def to_bytes(self) -> bytes:
         return canonical_json(self)
 
+    def all_shards(self) -> list[Shard]:
+        return [*self.shards, *(shard for layer in self.layers.values() for shard in layer.shards)]
+
     def objects(self) -> dict[str, Blob]:
         """Every file under objects/ that this version needs, by path."""
-        tables = (self.index, self.episodes, *self.tracks.values())
+        tables = [self.index, self.episodes, *self.tracks.values()]
+        for layer in self.layers.values():
+            tables += [layer.index, layer.text.tokens, layer.text.starts] if layer.text else [layer.index]
         arrays = {object_path(blob, "npy"): blob for table in tables for blob in (table.data, table.checksums)}
         return arrays | {object_path(self.instructions, "json"): self.instructions}
 

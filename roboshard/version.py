@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from roboshard.errors import DamagedError
+from roboshard.errors import DamagedError, StoreError
 from roboshard.index import EPISODE, index_dtype
-from roboshard.manifest import Blob, Manifest, Table, object_path
+from roboshard.manifest import Blob, Layer, Manifest, Table, TextEmbeddings, object_path
 from roboshard.mirror import local_path
 from roboshard.npy import Array
 from roboshard.storage import LocalStorage, Storage
@@ -73,13 +73,23 @@ class Version:
     def track(self, name: str) -> MappedTable:
         return self.table(self.manifest.tracks[name])
 
+    def layer(self, name: str) -> Layer:
+        if name not in self.manifest.layers:
+            raise StoreError(f"{self} has no {name} layer. `roboshard build --latents {name}` adds one.")
+        return self.manifest.layers[name]
+
     def instructions(self) -> list[str]:
         """The distinct instructions, which the `instruction` track numbers."""
         return list(json.loads(self._read(self.manifest.instructions, "json")))
 
+    def prompt_embedding(self, text: TextEmbeddings, row: int) -> Array:
+        """(tokens, D) for a step's instruction."""
+        number = 0 if text.prompt else int(self.track("instruction").span(row, row + 1)[0])
+        return self.table(text.tokens).span(*self.table(text.starts).span(number, number + 2).tolist())
+
     def files(self) -> dict[str, Blob]:
         """Every shard and object, by path."""
-        shards = {shard.path: Blob(shard.sha256, shard.size) for shard in self.manifest.shards}
+        shards = {shard.path: Blob(shard.sha256, shard.size) for shard in self.manifest.all_shards()}
         return shards | self.manifest.objects()
 
     def verify(self) -> Iterator[tuple[str, str | None]]:

@@ -3,15 +3,17 @@
 import os
 import shutil
 import subprocess
+import sys
 
+import numpy as np
 import psutil
 import pytest
 
 import pipeline
 from roboshard.store import open_version
-from tests import local_ray
+from tests import local_ray, rlds, wan
 from tests.recordings import Recording
-from tests.support import LEROBOT, ROOT, build, command, needs_shared, python, wait_until
+from tests.support import LEROBOT, ROOT, build, command, needs_shared, python, read_all, wait_until
 
 DROID = LEROBOT / "droid-layout-v30"
 
@@ -72,9 +74,7 @@ def test_a_store_that_a_node_cannot_see_is_refused(cluster, arm_recording, tmp_p
 
 
 def test_jobs_are_executable():
-    assert [os.access(path, os.X_OK) for path in ROOT.glob("jobs/shard_*.py")].count(True) == len(
-        list(ROOT.glob("jobs/*.py"))
-    )
+    assert {os.access(path, os.X_OK) for path in ROOT.glob("jobs/*.py")} == {True}
 
 
 LOSE_A_WORKER_AND_A_NODE = """
@@ -120,3 +120,18 @@ def test_a_build_outlives_a_worker_and_a_node(tmp_path, store):
     at_the_loss, total, id = (tmp_path / "result").read_text().split()
     assert int(at_the_loss) < int(total)
     assert id == build(recording, tmp_path / "local", image_size=480, shard_mb=16, codec="zstd", workers=2).id
+
+
+def test_an_rlds_build_with_latents_is_the_same_on_ray(cluster, tmp_path, store):
+    features = rlds.schema({"observation/image": (32, 64), "action": 2})
+    source = rlds.write(tmp_path / "source", "plain", features, train=[[{"length": 6}] * 2] * 2)
+    flags = ["--preset", "none", "--image-size", "16"]
+    done = run([sys.executable, "jobs/shard_openx.py", source, store, *flags], cluster)
+    assert done.returncode == 0, done.stderr
+    assert open_version(store).id == build(source, tmp_path / "local", preset="none", image_size=16).id
+
+    wan.save_vae(tmp_path / "vae.pth")
+    done = run(command("build", source, store, *flags, "--latents", "clip", "--vae", tmp_path / "vae.pth", "--ray", "auto"), cluster)
+    assert done.returncode == 0, done.stderr
+    local = build(source, tmp_path / "local", preset="none", image_size=16, latents="clip", vae=tmp_path / "vae.pth")
+    np.testing.assert_allclose(*(read_all(ref, layer="clip")["latent"] for ref in (store, local)), atol=0.02)

@@ -1,6 +1,7 @@
 """The executor's interface, which by itself runs tasks one by one in this process."""
 
 import errno
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -43,6 +44,17 @@ class Executor:
         """Each task's position and result, as they finish. Only a few tasks are drawn ahead, and any may run twice."""
         for place, task in enumerate(tasks):
             yield place, attempt(function, task)
+
+    def encoders(self) -> "Executor":
+        """Long-lived workers for a model: one for each GPU, or this process if there are not several."""
+        import torch
+
+        if (count := torch.cuda.device_count()) <= 1:
+            return Executor()
+        from pipeline.executors.local import PoolExecutor
+
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return PoolExecutor(count, visible.split(",")[:count] if visible else list(map(str, range(count))))
 
     def check_access(self, source: Storage, store: Storage | None) -> None:
         """Raise unless every worker sees the same source and store as the driver."""

@@ -61,6 +61,43 @@ def _result(reference: Any, timeout: float | None = None) -> Any:
         raise RoboshardError(f"{found}. The same command goes on from here.") from None
 
 
+class _Encoder:
+    """An actor, so that the model which its first task loads stays loaded."""
+
+    def work(self, probe: _Probe | None, function: Callable[[Task], Result], task: Task) -> Result:
+        return _work(probe, function, task)
+
+
+class _Encoders(Executor):
+    """One actor for each GPU. Without any, one for each node, with all its CPUs."""
+
+    def __init__(self, probe: _Probe | None, most: int | None) -> None:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        needs = [{"num_gpus": 1, "num_cpus": 0} for node in nodes for _ in range(int(node.get("GPU", 0)))]
+        needs = needs or [{"num_cpus": int(node["CPU"])} for node in nodes if node.get("CPU")] or [{"num_cpus": 1}]
+        actor: Any = ray.remote(_Encoder)
+        self._actors = [actor.options(max_restarts=DEATHS, max_task_retries=DEATHS, **need).remote() for need in needs[:most]]
+        self._probe = probe
+
+    def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:
+        # An actor gets work only once it has answered, so none waits for a GPU that another job holds.
+        running: dict[Any, tuple[Any, int | None]] = {actor.work.remote(None, bool, 0): (actor, None) for actor in self._actors}
+        waiting = enumerate(tasks)
+        following = next(waiting, None)
+        while following or any(place is not None for _, place in running.values()):
+            reference = ray.wait(list(running))[0][0]
+            (actor, place), result = running.pop(reference), _result(reference)
+            if following:
+                running[actor.work.remote(self._probe, function, following[1])] = (actor, following[0])
+                following = next(waiting, None)
+            if place is not None:
+                yield place, result
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+
 class RayExecutor(Executor):
     def __init__(self, address: str, workers: int | None) -> None:
         if address == "local":
@@ -78,6 +115,9 @@ class RayExecutor(Executor):
     @property
     def slots(self) -> int:
         return self._workers or max(1, int(ray.cluster_resources().get("CPU", 0)))
+
+    def encoders(self) -> Executor:
+        return _Encoders(self._probe, self._workers)
 
     def check_access(self, source: Storage, store: Storage | None) -> None:
         self._probe = _Probe(source, store, f"work/probes/{secrets.token_hex(16)}")

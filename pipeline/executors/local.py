@@ -27,13 +27,14 @@ def _start_worker(parent: int) -> None:
 class _Worker:
     """A pool of one, since a death takes a whole pool's tasks with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: str | None) -> None:
+        self._environment = _ENVIRONMENT if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         self._pool: Any = None
 
     def submit(self, function: Callable[[Task], Result], task: Task) -> "Future[Result]":
         if self._pool is None:
             self._pool = loky.ProcessPoolExecutor(
-                1, initializer=_start_worker, initargs=(os.getpid(),), env=_ENVIRONMENT
+                1, initializer=_start_worker, initargs=(os.getpid(),), env=self._environment
             )
         try:
             future: Future[Result] = self._pool.submit(attempt, function, task)
@@ -49,10 +50,10 @@ class _Worker:
 
 
 class PoolExecutor(Executor):
-    def __init__(self, workers: int | None) -> None:
+    def __init__(self, workers: int | None, gpus: Sequence[str] = ()) -> None:
         self._fixed = workers is not None
         self._cores = self._at_once = workers or cores()
-        self._workers = [_Worker() for _ in range(2 * self._cores)]
+        self._workers = [_Worker(gpu) for gpu in gpus] or [_Worker(None) for _ in range(2 * self._cores)]
         for worker in self._workers[: min(self._cores, 4)]:
             worker.submit(bool, None)  # so that they import while the driver does
 

@@ -18,7 +18,6 @@ def _open_storage(location: str) -> Storage:
 def open_source(location: str) -> Source:
     """Recognize the dataset at a path or URL."""
     from pipeline.sources.lerobot.layout import INFO, Listing
-    from pipeline.sources.lerobot.source import LeRobotSource
 
     storage = _open_storage(location)
     files = list(storage.list())
@@ -26,7 +25,13 @@ def open_source(location: str) -> Source:
         raise SourceError(f"There is no dataset at {storage.location}: it is empty or does not exist.")
     listing = Listing(files)
     if listing.find(INFO):
+        from pipeline.sources.lerobot.source import LeRobotSource
+
         return LeRobotSource(storage, listing)
+    from pipeline.sources.rlds.source import RldsSource, find_dataset
+
+    if (folder := find_dataset(files)) is not None:
+        return RldsSource(storage, files, folder)
     below = sorted(file.path.removesuffix(f"/{INFO}") for file in files if file.path.endswith(f"/{INFO}"))
     hint = f" These folders in it are datasets: {', '.join(below[:10])}." if below else ""
-    raise SourceError(f"{storage.location} is not a LeRobot dataset: it has no {INFO}.{hint}")
+    raise SourceError(f"{storage.location} has neither LeRobot's {INFO} nor the features.json of RLDS.{hint}")

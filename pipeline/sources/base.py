@@ -41,6 +41,7 @@ class CameraInfo:
     name: str  # the key without the format's prefix
     has_files: bool = True
     is_depth: bool = False
+    size: tuple[int | None, ...] = ()  # as declared
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Description:
     state: tuple[str, ...]
     instruction: str | None
     reward: str | None
+    name: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +70,8 @@ class Episode:
 class Steps:
     length: int
     columns: dict[str, Array]  # numbers are (length, width); text is (length,) of str
-    footage: Any  # where the pictures are; it must convert to JSON, since it is part of a receipt's key
-    files: tuple[FileInfo, ...]  # every file that the episode comes from
+    footage: tuple[Any, ...]  # where each camera's pictures are, file included; as JSON it is part of a receipt's key
+    files: tuple[FileInfo, ...]  # that the columns come from
     absent: dict[str, BadEpisode]  # cameras whose file is missing
     warnings: dict[str, str]  # by kind; a build shows one of each kind
 

@@ -17,13 +17,13 @@ def check_size(height: int, width: int, where: str) -> None:
         raise BadEpisode("picture too large", f"{where} is {height}x{width}, and the limit is {MAX_SIDE} a side")
 
 
-def decode_image(data: bytes, where: str) -> Pixels:
+def decode_image(data: bytes, where: str, fast_dct: bool = False) -> Pixels:
     """RGB (H, W, 3) from the bytes of an image file."""
     try:
         if data.startswith(b"\xff\xd8"):
             height, width, *_ = simplejpeg.decode_jpeg_header(data)
             check_size(height, width, where)
-            return np.asarray(simplejpeg.decode_jpeg(data))
+            return np.asarray(simplejpeg.decode_jpeg(data, fastdct=fast_dct))
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             check_size(image.height, image.width, where)
             if image.mode.startswith(("I", "F")):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.sources.base import BadEpisode
-from pipeline.sources.lerobot.info import check_size, json_lines, whole_number
+from pipeline.sources.json_files import check_size, json_lines, whole_number
 from pipeline.sources.lerobot.layout import Listing
 from pipeline.sources.parquet import open_parquet, read_columns
 from roboshard.errors import SourceError

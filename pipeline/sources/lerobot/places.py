@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from pipeline.sources.base import BadEpisode
-from pipeline.sources.lerobot.info import Info, whole_number
+from pipeline.sources.json_files import whole_number
+from pipeline.sources.lerobot.info import Info
 from pipeline.sources.lerobot.layout import Listing
 from pipeline.sources.lerobot.metadata import Record
 from roboshard.errors import SourceError

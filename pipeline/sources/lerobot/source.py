@@ -162,8 +162,7 @@ class LeRobotSource:
             )
         values = {name: self._column(name, rows, place.record) for name in columns}
         footage, absent = self._find_footage(place, rows, stamps)
-        files = (rows.file, *(clip.file for clip in footage if clip))
-        return Steps(length, values, footage, files, absent, warnings)
+        return Steps(length, values, footage, (rows.file,), absent, warnings)
 
     def _irregular_stamps(self, rows: Rows) -> Array | None:
         if "timestamp" not in rows.table.column_names:

@@ -1,0 +1,163 @@
+"""A layer, as the driver makes it: its settings, its shards, and its entry in the manifest."""
+
+import contextlib
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from pipeline.latents import models
+from pipeline.latents.weights import TEXT_FILES, VAE_FILES, Weights
+from pipeline.latents.writer import LayerTask, write_layer_shard
+from pipeline.packing import Piece
+from pipeline.plan import Plan, PlannedShard, numbers_bytes, pack_shards
+from pipeline.presets.poses import POSES
+from pipeline.publish import index_rows
+from pipeline.receipts import Receipt
+from pipeline.recipe import Recipe
+from pipeline.schema import Schema
+from pipeline.sharding import Made, Sharder
+from pipeline.spool import Parked
+from pipeline.survey import Kept
+from pipeline.writer import ShardFormat, ShardTask
+from roboshard import npy
+from roboshard.errors import ConfigError, StorageError
+from roboshard.index import MAX_SHARD_BYTES, index_dtype
+from roboshard.layers import latent_count
+from roboshard.manifest import Camera, Layer, TextEmbeddings, canonical_json
+from roboshard.npy import Array
+from roboshard.progress import format_bytes
+from roboshard.storage import LocalStorage
+from roboshard.tables import write_table
+
+EPISODE_SIZE = (480, 832)
+_TEXTS_IN_A_TASK = 256
+
+_log = logging.getLogger("roboshard")
+
+
+@dataclass(frozen=True)
+class LayerBuilder:
+    recipe: Recipe
+    schema: Schema
+    vae: Weights
+    text_encoder: Weights | None
+    channels: int
+    shrink: int
+
+    @classmethod
+    def open(cls, recipe: Recipe, schema: Schema) -> "LayerBuilder":
+        """Find the weights before any other work is done."""
+        assert recipe.vae
+        vae = Weights.find("--vae", recipe.vae, VAE_FILES)
+        text_encoder = Weights.find("--text-encoder", recipe.text_encoder, TEXT_FILES) if recipe.text_encoder else None
+        if text_encoder:
+            text_encoder.tokenizer()
+        return cls(recipe, schema, vae, text_encoder, *models.latent_geometry(vae))
+
+    @property
+    def _stride(self) -> int | None:
+        return self.recipe.latent_stride or 1 if self.recipe.latents == "clip" else None
+
+    def _steps(self, episode: Kept) -> int:
+        return min(episode.length, self.recipe.max_frames or episode.length)
+
+    def plan(self, frames: Plan) -> Plan:
+        """The layer's shards. Their pieces count records: clips, or one for a whole episode."""
+        size = self.recipe.latent_size or (EPISODE_SIZE if self._stride is None else self.recipe.image_size)
+        if size == "native":
+            raise ConfigError("With --image-size native, clips need a --latent-size.")
+        if size[0] % self.shrink or size[1] % self.shrink:  # the VAE would silently cut off the rest
+            raise ConfigError(f"This VAE needs sides that are multiples of {self.shrink}, not {size}. Pass --latent-size.")
+        cameras = tuple(Camera(name, key, *size) for name, key in self.schema.latent_cameras.items())
+        format = replace(frames.format, cameras=cameras, native=False, codec="raw")
+        shards = pack_shards(frames.episodes, frames.splits, partial(self._records, format), self.recipe.shard_mb)
+        return replace(frames, format=format, shards=shards, views=self.schema.places(self.schema.latent_cameras))
+
+    def _records(self, format: ShardFormat, episode: Kept) -> tuple[int, int]:
+        """An episode's number of records, and a little more than the bytes of each."""
+        camera, steps = format.cameras[0], format.chunk + 1 if self._stride else self._steps(episode)
+        latents = 2 * self.channels * latent_count(steps) * (camera.height // self.shrink) * (camera.width // self.shrink)
+        others = 0 if self._stride else steps * 8 * (format.state.width + format.action.width + 8) + 8192
+        size = len(format.cameras) * (latents + 1024) + 1024 + others + numbers_bytes(format, episode)
+        if size > MAX_SHARD_BYTES:
+            raise ConfigError(f"The latents of episode {episode.source.number} would pass 4 GiB. Pass --max-frames.")
+        return -(-episode.length // (self._stride or episode.length)), size
+
+    def bytes(self, plan: Plan, shards: list[PlannedShard]) -> int:
+        return sum(len(p) * self._records(plan.format, plan.episodes[p.episode])[1] for s in shards for p in s.pieces)
+
+    def build(self, sharder: Sharder, frames: Plan) -> tuple[Plan, list[Made], Layer]:
+        """Encode the plan's episodes. The plan that comes back lacks any that could not be decoded."""
+        with contextlib.closing(sharder.executor.encoders()) as encoders, contextlib.ExitStack() as stack:
+            stack.callback(models.unload)
+            ((_, dtype),) = encoders.run(models.fastest_dtype, [None])
+            sharder = replace(sharder, executor=encoders)
+            plan, made = self._write(sharder, self.plan(frames), dtype)
+            return plan, made, self._describe(sharder, plan, made, dtype)
+
+    def _write(self, sharder: Sharder, plan: Plan, dtype: str) -> tuple[Plan, list[Made]]:
+        vae, stride = models.Vae(self.vae, dtype, self.recipe.latent_tiling), self._stride
+
+        def task(plan: Plan, shard: PlannedShard, _: int) -> ShardTask:
+            stretches = []
+            for piece in shard.pieces:
+                episode = plan.episodes[piece.episode]
+                steps = (piece.start * stride, (piece.stop - 1) * stride + 1) if stride else (0, self._steps(episode))
+                part = sharder.stretch(plan, Piece(piece.episode, *steps), ahead=plan.format.chunk)
+                stretches.append(part if stride else replace(part, poses=sharder.spool.fetch(episode.tracks[POSES], *steps)))
+            common = (sharder.source, sharder.storage, plan.format, shard.split, stretches, 1)
+            return LayerTask(*common, vae, stride, self.schema.pose_method)
+
+        def check_room(todo: list[PlannedShard]) -> None:
+            needed, storage = self.bytes(plan, todo), sharder.storage
+            if isinstance(storage, LocalStorage) and needed > storage.free_bytes():
+                raise StorageError(f"The layer needs {format_bytes(needed)}, which the disk of {storage.location} lacks.")
+
+        plan, made = sharder.run(plan, check_room, task, write_layer_shard)
+        busy, total = np.sum([entry.seconds for entry in made], axis=0)
+        if total:
+            _log.info("The encoder ran for %.1f s of its workers' %.1f s.", busy, total)
+        return plan, made
+
+    def _describe(self, sharder: Sharder, plan: Plan, made: list[Made], dtype: str) -> Layer:
+        """Write the layer's tables."""
+        samples, rows = sum(entry.shard.samples for entry in made), index_rows(plan, made, sharder.spool, len(plan.format.cameras) + 1)
+        return Layer(
+            cameras=plan.format.cameras,
+            channels=self.channels,
+            shrink=self.shrink,
+            stride=self._stride,
+            max_frames=self.recipe.max_frames,
+            pose_method=self.schema.pose_method or None,
+            vae=self.vae.blob,
+            dtype=dtype,
+            tiling=(models.TILE, models.TILE_STRIDE) if self.recipe.latent_tiling else None,
+            shards=tuple(entry.shard for entry in made),
+            index=write_table(sharder.storage, index_dtype(len(plan.format.cameras) + 1), (samples,), rows),
+            text=self._embed(sharder, self.text_encoder, plan, dtype) if self.text_encoder else None,
+        )
+
+    def _embed(self, sharder: Sharder, weights: Weights, plan: Plan, dtype: str) -> TextEmbeddings:
+        texts = [self.recipe.prompt] if self.recipe.prompt else plan.instructions()
+        groups = [texts[start : start + _TEXTS_IN_A_TASK] for start in range(0, len(texts), _TEXTS_IN_A_TASK)]
+        keys = [hashlib.sha256(canonical_json(["text", 1, weights.blob, dtype, group])).hexdigest() for group in groups]
+        storage, spool = sharder.storage, sharder.spool
+
+        def park(receipt: Receipt) -> list[Parked]:
+            return [spool.park(npy.view(data)) for data in msgspec.msgpack.decode(receipt.rows)]
+
+        done = {place: park(receipt) for place, key in enumerate(keys) if (receipt := Receipt.load(storage, key))}
+        todo = [place for place in range(len(groups)) if place not in done]
+        tasks = (models.TextTask(weights, dtype, groups[place]) for place in todo)
+        for number, embeddings in sharder.executor.run(models.embed, tasks):
+            receipt = Receipt(None, msgspec.msgpack.encode(list(map(npy.dumps, embeddings))), {})
+            receipt.save(storage, keys[todo[number]])
+            done[todo[number]] = park(receipt)
+        parked = [entry for place in sorted(done) for entry in done[place]]
+        starts: Array = np.cumsum([0, *(entry.shape[0] for entry in parked)])
+        tokens = write_table(storage, np.dtype("<f2"), (int(starts[-1]), parked[0].shape[1]), map(spool.fetch, parked))
+        return TextEmbeddings(weights.blob, self.recipe.prompt, tokens, write_table(storage, np.dtype("<i8"), starts.shape, [starts]))

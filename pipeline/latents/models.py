@@ -1,0 +1,138 @@
+"""diffsynth's Wan VAE and umT5 encoder. A worker loads each once and keeps it."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.latents.weights import Weights
+from roboshard.errors import ConfigError
+from roboshard.geometry import Pixels
+from roboshard.npy import Array
+
+MAX_TOKENS = 512
+TILE, TILE_STRIDE = (30, 52), (15, 26)  # in latents, as Wan's own pipeline has them
+_SHRINK = {16: 8, 48: 16}  # pixels to a latent, by channels: Wan 2.1 and Wan 2.2
+
+
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def fastest_dtype(_: object = None) -> str:
+    """bfloat16 where this machine has instructions for it."""
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)() else "float32"
+
+
+@contextlib.contextmanager
+def _expecting(weights: Weights, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{weights.flag}: {weights.name} is not {what} ({str(error)[:200]}).") from None
+
+
+def _vae_tensors(weights: Weights, check: bool) -> dict[str, torch.Tensor]:
+    return {name.removeprefix("model."): tensor for name, tensor in weights.tensors(check).items()}
+
+
+def latent_geometry(weights: Weights) -> tuple[int, int]:
+    """The latents' channels, and how many pixels one spans."""
+    tensors = _vae_tensors(weights, check=False)
+    with _expecting(weights, "a Wan 2.1 or 2.2 VAE"):
+        channels = len(tensors["conv2.weight"])
+        return channels, _SHRINK[channels]
+
+
+@dataclass(frozen=True)
+class Vae:
+    weights: Weights
+    dtype: str
+    tiled: bool
+
+    def encode(self, videos: Pixels) -> Array:
+        """uint8 (N, 1 + 4n, H, W, 3) to float16 (N, C, 1 + n, h, w), each video on its own."""
+        vae = self.load()
+        with torch.inference_mode():
+            pixels = torch.from_numpy(videos).to(device()).permute(0, 4, 1, 2, 3)
+            pixels = pixels.float().div_(127.5).sub_(1).to(getattr(torch, self.dtype))
+            if not self.tiled:
+                return np.asarray(vae.model.encode(pixels, vae.scale).to("cpu", torch.float16).contiguous())
+            # One video a call: diffsynth makes its tiles eight times larger for each further video in a list.
+            options = {"device": device(), "tiled": True, "tile_size": TILE, "tile_stride": TILE_STRIDE}
+            with contextlib.redirect_stderr(io.StringIO()):  # it draws a bar
+                return np.asarray(torch.cat([vae.encode([video], **options) for video in pixels]).to("cpu", torch.float16))
+
+    def load(self) -> Any:
+        return _load_vae(self.weights, self.dtype)
+
+
+@lru_cache(maxsize=1)
+def _load_vae(weights: Weights, dtype: str) -> Any:
+    from diffsynth.models import wan_video_vae as wan
+
+    tensors = _vae_tensors(weights, check=True)
+    with _expecting(weights, "a Wan 2.1 or 2.2 VAE"):
+        channels, width = len(tensors["conv2.weight"]), len(tensors["encoder.conv1.weight"])
+        with _without_initializing():
+            vae = wan.WanVideoVAE() if channels == 16 else wan.WanVideoVAE38()
+            vae.model = type(vae.model)(dim=width, z_dim=channels)
+        vae.model.decoder = torch.nn.Identity()  # over half of the weights, and never run
+        vae.model.load_state_dict({name: t for name, t in tensors.items() if not name.startswith("decoder.")}, assign=True)
+    return vae.to(device(), getattr(torch, dtype)).eval()
+
+
+def _without_initializing() -> Any:
+    from diffsynth.core.vram.initialization import skip_model_initialization
+
+    return skip_model_initialization()
+
+
+@dataclass(frozen=True)
+class TextTask:
+    weights: Weights
+    dtype: str
+    texts: Sequence[str]
+
+
+@lru_cache(maxsize=1)
+def _load_text_encoder(weights: Weights, dtype: str) -> tuple[Any, Any]:
+    from diffsynth.models.wan_video_text_encoder import HuggingfaceTokenizer, WanTextEncoder
+
+    tokenizer = HuggingfaceTokenizer(name=str(weights.tokenizer()), seq_len=MAX_TOKENS, clean="whitespace")
+    tensors = weights.tensors()
+    with _expecting(weights, "Wan's umT5 encoder"):
+        vocab, dim = tensors["token_embedding.weight"].shape
+        buckets, heads = tensors["blocks.0.pos_embedding.embedding.weight"].shape
+        sizes = {"dim_attn": len(tensors["blocks.0.attn.q.weight"]), "dim_ffn": len(tensors["blocks.0.ffn.fc1.weight"])}
+        layers = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
+        with _without_initializing():
+            model = WanTextEncoder(vocab=vocab, dim=dim, num_heads=heads, num_layers=layers, num_buckets=buckets, **sizes)
+        model.load_state_dict(tensors, assign=True)
+    return tokenizer, model.to(device(), getattr(torch, dtype)).eval()
+
+
+def embed(task: TextTask) -> list[Array]:
+    """Each text's real tokens as float16 (tokens, D). One at a time, so that none depends on the others."""
+    tokenizer, model = _load_text_encoder(task.weights, task.dtype)
+    embeddings = []
+    for text in task.texts:
+        ids, mask = tokenizer(text, return_mask=True, add_special_tokens=True)
+        real = int(mask.sum())
+        with torch.inference_mode():
+            embeddings.append(np.asarray(model(ids[:, :real].to(device()), mask[:, :real].to(device()))[0].to("cpu", torch.float16)))
+    return embeddings
+
+
+def unload() -> None:
+    """Give the memory back, in a process that goes on to other work."""
+    _load_vae.cache_clear()
+    _load_text_encoder.cache_clear()
+    torch.cuda.empty_cache()

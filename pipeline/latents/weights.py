@@ -1,0 +1,82 @@
+"""Finding and reading the weights that the user names. There is no fallback: random weights would look like data."""
+
+import hashlib
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from roboshard.errors import ConfigError
+from roboshard.manifest import Blob
+from roboshard.storage.retry import summary
+
+VAE_FILES = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
+TEXT_FILES = ("models_t5_umt5-xxl-enc-bf16.pth",)
+TOKENIZER = "google/umt5-xxl"  # the folder in Wan's repositories
+
+
+def _digest(path: Path) -> Blob:
+    with path.open("rb") as file:
+        return Blob(hashlib.file_digest(file, "sha256").hexdigest(), path.stat().st_size)
+
+
+def _is_hub_id(name: str) -> bool:
+    is_file = name.endswith((".pth", ".pt", ".safetensors", ".bin"))
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_file and not Path(name).exists()
+
+
+def _download(flag: str, repository: str, patterns: tuple[str, ...]) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns)))
+    except Exception as error:  # the library passes on its HTTP client's errors, and changes clients
+        raise ConfigError(f"{flag} {repository} is no file here, and the hub did not give it: {summary(error)}") from None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The hash is the only thing that tells real weights from others: their keys and shapes are the same."""
+
+    flag: str
+    name: str  # an absolute path, or a hub id
+    files: tuple[str, ...]  # to look for in a folder or repository
+    blob: Blob
+
+    @classmethod
+    def find(cls, flag: str, name: str, files: tuple[str, ...]) -> "Weights":
+        name = name if _is_hub_id(name) else str(Path(name).expanduser().absolute())
+        return cls(flag, name, files, _digest(cls(flag, name, files, Blob("", 0)).path()))
+
+    def path(self) -> Path:
+        place = _download(self.flag, self.name, self.files) if _is_hub_id(self.name) else Path(self.name)
+        for path in (place, *(place / file for file in self.files)):
+            if path.is_file():
+                return path
+        raise ConfigError(f"{self.flag}: {self.name} is not a file, and holds no {' or '.join(self.files)}.")
+
+    def tokenizer(self) -> Path:
+        """The tokenizer that lies beside a text encoder, as in Wan's repositories."""
+        root = _download(self.flag, self.name, (f"{TOKENIZER}/*",)) if _is_hub_id(self.name) else self.path().parent
+        if not (root / TOKENIZER).is_dir():
+            raise ConfigError(f"{self.flag} needs its tokenizer in {root / TOKENIZER}.")
+        return root / TOKENIZER
+
+    def tensors(self, check: bool = True) -> dict[str, torch.Tensor]:
+        path = self.path()
+        if check and _digest(path) != self.blob:
+            raise ConfigError(f"{self.flag}: {path} on this machine is not the file that the build began with.")
+        try:
+            if path.suffix == ".safetensors":
+                from safetensors.torch import load_file
+
+                state = load_file(path)
+            else:
+                state = torch.load(path, "cpu", weights_only=True, mmap=True)  # tensors alone: no code is run
+            return dict(state.get("model_state", state))
+        except pickle.UnpicklingError:
+            raise ConfigError(f"{self.flag}: {path} holds something other than tensors, and is not loaded.") from None
+        except Exception as error:  # each format has its own exceptions
+            raise ConfigError(f"{self.flag}: {path} is not a file of weights ({summary(error)}).") from None

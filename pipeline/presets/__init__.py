@@ -1,0 +1,58 @@
+"""The usual choices for known datasets."""
+
+import logging
+
+from pipeline.presets import openx
+from pipeline.presets.preset import Preset
+from pipeline.presets.transforms import FirstText, KeepIf
+from pipeline.recipe import Recipe
+from pipeline.sources import Description
+from roboshard import settings
+from roboshard.errors import ConfigError, SourceError
+
+__all__ = ["Preset", "choose_preset"]
+
+_LEROBOT = {
+    "droid": Preset(
+        cameras=("exterior_1_left", "exterior_2_left", "wrist_left"),
+        action=("action",),  # seven joint positions, then the gripper
+        state=("observation.state",),
+        instruction="instruction",
+        transforms=(
+            KeepIf("is_episode_successful"),
+            FirstText(("language_instruction", "language_instruction_2", "language_instruction_3"), "instruction"),
+        ),
+        pose=("observation.state.cartesian_position", "euler"),
+    ),
+}
+_ALIASES = {"bridge_orig": "bridge_dataset", "fractal": "fractal20220817_data", "droid_100": "droid"}
+
+_log = logging.getLogger("roboshard")
+
+
+def choose_preset(recipe: Recipe, source: Description) -> Preset:
+    """The one named; else for RLDS the one that knows its schema, unless the flags name the action themselves."""
+    presets = openx.PRESETS if source.format == "rlds" else _LEROBOT
+    if recipe.preset is None and source.format == "rlds":
+        return _recognize(recipe, source)
+    name = recipe.preset or "none"
+    name = settings.choice("none", *presets)("--preset", _ALIASES.get(name, name))
+    preset = presets.get(name, Preset())
+    if lacking := preset.lacks(source):
+        raise ConfigError(f"--preset {name} needs {', '.join(lacking)}, which this dataset does not have.")
+    return preset
+
+
+def _recognize(recipe: Recipe, source: Description) -> Preset:
+    known = [name for name, preset in openx.PRESETS.items() if preset.recognizes(source)]
+    known = [name for name in known if openx.PRESETS[name].named] or known
+    if len(known) == 1:
+        _log.info("Using --preset %s, which matches the schema. --preset none takes the columns as recorded.", known[0])
+        return openx.PRESETS[known[0]]
+    if recipe.action and not known:
+        return Preset()
+    fields = [f"  {name}: {'text' if c.is_text else f'{c.width or 1} number(s)'}" for name, c in source.columns.items()]
+    fields += [f"  {camera.key}: {'depth' if camera.is_depth else 'pictures'}" for camera in source.cameras]
+    found = f"This schema fits the presets {' and '.join(known)}" if known else "No preset knows this schema"
+    remedy = "Pass --preset none with --action, --state and --cameras, each a list of these, or name a --preset."
+    raise SourceError("\n".join((f"{found}. Its fields are:", *fields, remedy)))

@@ -1,0 +1,52 @@
+"""What a preset is."""
+
+import re
+from dataclasses import dataclass, field
+
+from pipeline.presets.transforms import Take, Transform
+from pipeline.recipe import Names
+from pipeline.sources import Description
+
+_PREPARED = (256, 256)
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A flag overrides the matching field."""
+
+    cameras: Names | None = None
+    action: Names | None = None
+    state: Names | None = None
+    instruction: str | None = None
+    transforms: tuple[Transform, ...] = ()
+    fps: float | None = None  # RLDS does not store it
+    unnormalized: Names = ()  # columns of the action
+    bgr: Names = ()  # cameras whose channels were stored the other way round
+    pose: tuple[str, str] | None = None  # a column (or "state") that starts with the measured x, y, z; its kind of rotation
+    widths: dict[str, int] = field(default_factory=dict)  # more columns by which the dataset is known
+    named: str = ""  # a pattern for its name, where other datasets have the same schema
+
+    def lacks(self, source: Description) -> list[str]:
+        """The fields that it needs and the source does not have."""
+        widths = {name: column.width for name, column in source.columns.items()}
+        lacking = []
+        for transform in self.transforms:
+            lacking += [name for name in transform.needs if name not in widths]
+            if isinstance(transform, Take) and (width := widths.get(transform.column)) and not transform.fits(width):
+                lacking.append(f"a wider {transform.column}")
+            widths |= dict.fromkeys(transform.gives)
+        return list(dict.fromkeys(lacking + [name for name in (self.instruction,) if name and name not in widths]))
+
+    def recognizes(self, source: Description) -> bool:
+        made = {name for transform in self.transforms for name in transform.gives}
+        return (
+            not self.lacks(source)
+            and {*(self.action or ()), *(self.state or ())} <= made | source.columns.keys()
+            and set(self.cameras or ()) <= {camera.name for camera in source.cameras}
+            and all(name in source.columns and source.columns[name].width == w for name, w in self.widths.items())
+            and bool(re.search(self.named, source.name))
+        )
+
+    def reversed_cameras(self, source: Description) -> Names:
+        """Copies from rlds_dataset_mod have the same name, and are already RGB. Their size gives them away."""
+        return tuple(camera.key for camera in source.cameras if camera.name in self.bgr and camera.size != _PREPARED)

@@ -1,0 +1,1 @@
+"""RLDS datasets, such as those of Open X-Embodiment, read without TensorFlow."""

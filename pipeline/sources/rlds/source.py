@@ -1,0 +1,171 @@
+"""An RLDS dataset as a source."""
+
+import math
+import re
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Steps
+from pipeline.sources.images import decode_image
+from pipeline.sources.json_files import read_object, whole_number
+from pipeline.sources.rlds.example import Example
+from pipeline.sources.rlds.features import read_fields
+from pipeline.sources.rlds.records import RECORD_FILES, ArrayRecordFile, TFRecordFile
+from roboshard.errors import SourceError
+from roboshard.manifest import Split
+from roboshard.storage import FileInfo, Storage
+
+INFO, FEATURES = "dataset_info.json", "features.json"
+MAX_EPISODES = 10_000_000
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_HELD_OUT = re.compile("val|test|eval|dev", re.IGNORECASE)
+_INSTRUCTIONS = ("language_instruction", "observation/natural_language_instruction", "natural_language_instruction")
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    path: str
+    file: FileInfo | None
+    record: int
+    is_last: bool
+    cameras: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Pictures:
+    """One camera's field in one record."""
+
+    file: FileInfo
+    record: int
+    offset: int
+    camera: str
+
+
+def find_dataset(files: Sequence[FileInfo]) -> str | None:
+    """The folder with the dataset, as a prefix: the source's own, or its newest version's."""
+    paths = {file.path for file in files}
+    folders = [path.removesuffix(INFO) for path in paths if path.rpartition("/")[2] == INFO]
+    folders = [folder for folder in folders if folder + FEATURES in paths]
+    if "" in folders or len(folders) == 1:
+        return min(folders)
+    if folders and all(re.fullmatch(r"\d+(\.\d+)*/", folder) for folder in folders):
+        return max(folders, key=lambda folder: list(map(int, folder[:-1].split("."))))
+    if folders:
+        raise SourceError(f"There are several RLDS datasets here: {', '.join(sorted(folders)[:10])}. Give one's folder.")
+    return None
+
+
+class RldsSource:
+    def __init__(self, storage: Storage, files: Sequence[FileInfo], folder: str) -> None:
+        self.storage = storage
+        self._files = {file.path.removeprefix(folder): file for file in files if file.path.startswith(folder)}
+        self._info = read_object(storage, self._files[INFO])
+        self._fields = read_fields(read_object(storage, self._files[FEATURES]))
+        self._format = str(self._info.get("fileFormat") or "tfrecord")
+        if self._format not in RECORD_FILES:
+            raise SourceError(f"{INFO}: fileFormat is {self._format!r}; roboshard reads {' and '.join(RECORD_FILES)}.")
+        self._open: TFRecordFile | ArrayRecordFile | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_files": {}, "_info": {}, "_open": None}
+
+    def describe(self) -> Description:
+        cameras = tuple(
+            CameraInfo(name, name.removeprefix("observation/"), is_depth=field.kind == "depth", size=field.shape[:2])
+            for name, field in self._fields.items()
+            if field.per_step and field.kind in ("image", "depth")
+        )
+        columns = {"episode_index": Column(False), "length": Column(False)} | {
+            name: Column(field.kind == "text", width=math.prod(side or 1 for side in field.shape))
+            for name, field in self._fields.items()
+            if field.kind in ("number", "text")
+        }
+        numeric = [name for name, column in columns.items() if not column.is_text]
+        action = ["action"] if "action" in numeric else [name for name in numeric if name.startswith("action/")]
+        state = [name for name in numeric if name == "observation/state"]
+        instruction = next((name for name in _INSTRUCTIONS if name in columns and columns[name].is_text), None)
+        reward = "reward" if "reward" in numeric else None
+        name = str(self._info.get("name", ""))
+        return Description("rlds", None, cameras, columns, tuple(action), tuple(state), instruction, reward, name)
+
+    def _shards(self) -> Iterator[tuple[str, int, str, int]]:
+        """Each file's split, number, path and records, training first. Folders often hold stray files, so none is sought."""
+        splits = self._info.get("splits")
+        if not isinstance(splits, list) or not all(isinstance(s, dict) and isinstance(s.get("shardLengths", []), list) for s in splits):
+            raise SourceError(f"{INFO} must list the splits, each with its shardLengths.")
+        for split in sorted(splits, key=lambda split: split.get("name") != "train"):
+            name, lengths = str(split.get("name")), split.get("shardLengths", [])
+            for number, length in enumerate(lengths):
+                place, count = f"{number:05d}", f"{len(lengths):05d}"
+                values = {"DATASET": self._info.get("name"), "SPLIT": name, "FILEFORMAT": self._format}
+                values |= {"SHARD_INDEX": place, "NUM_SHARDS": count, "SHARD_X_OF_Y": f"{place}-of-{count}"}
+                path = str(split.get("filepathTemplate") or _TEMPLATE)
+                for placeholder, value in values.items():
+                    path = path.replace(f"{{{placeholder}}}", str(value))
+                yield name, number, path, whole_number({"a shard's length": length}, "a shard's length", INFO)
+
+    def episodes(self, cameras: Sequence[str]) -> list[Episode]:
+        shards = list(self._shards())
+        if not 0 < sum(count for *_, count in shards) <= MAX_EPISODES:
+            raise SourceError(f"{INFO} must list from 1 to {MAX_EPISODES:,} episodes.")
+        has_validation = any(_HELD_OUT.match(name) for name, *_ in shards)
+        episodes: list[Episode] = []
+        for block, (name, number, path, count) in enumerate(shards):
+            split: Split | None = "val" if _HELD_OUT.match(name) else "train" if has_validation else None
+            label = re.sub(r"[^A-Za-z0-9_]", "_", name)[:24]
+            for record in range(count):
+                place = _Place(path, self._files.get(path), record, record == count - 1, cameras)
+                episodes.append(Episode(len(episodes), f"{label}-{number}-{record}", block, place, split))
+        return episodes
+
+    def _records(self, file: FileInfo) -> TFRecordFile | ArrayRecordFile:
+        if self._open is None or self._open.info != file:
+            self.close()
+            self._open = RECORD_FILES[self._format](self.storage, file)
+        return self._open
+
+    def _example(self, file: FileInfo, record: int, offset: int) -> Example:
+        return Example(self._records(file).read(record, offset), f"record {record} of {file.path}")
+
+    def read(self, episode: Episode, columns: Sequence[str]) -> Steps:
+        place: _Place = episode.place
+        if place.file is None:
+            raise BadEpisode("missing data file", f"{place.path} does not exist")
+        offset = self._records(place.file).locate(place.record)
+        example = self._example(place.file, place.record, offset)
+        used = [self._fields[name] for name in (*columns, *place.cameras) if name in self._fields]
+        counts = {field.key: example.count(field) for field in used}
+        length = max((counts[field.key] for field in used if field.per_step), default=0)
+        if not length:
+            raise BadEpisode("no rows", f"{example.where} has no steps")
+        for field in used:
+            if counts[field.key] != (length if field.per_step else 1):
+                raise BadEpisode("wrong length", f"{field.key} in {example.where} has {counts[field.key]} of {length} steps")
+        own = {"episode_index": episode.number, "length": length}
+        values = {n: example.column(self._fields[n]) if n in self._fields else np.full((1, 1), own[n]) for n in columns}
+        values = {name: np.broadcast_to(column, (length, *column.shape[1:])) for name, column in values.items()}
+        warnings = {}
+        if place.is_last and not self._records(place.file).ends_after(place.record):
+            warnings["surplus"] = f"{place.path} goes on after the last record that {INFO} lists; the rest is ignored"
+        footage = tuple(Pictures(place.file, place.record, offset, camera) for camera in place.cameras)
+        return Steps(length, values, footage, (place.file,), {}, warnings)
+
+    def frames(
+        self, footage: Sequence[Pictures], start: int, stop: int, threads: int
+    ) -> Generator[Sequence["Picture | None"], None, None]:
+        if not footage:
+            yield from [()] * (stop - start)
+            return
+        example = self._example(footage[0].file, footage[0].record, footage[0].offset)
+        fields = [self._fields[pictures.camera] for pictures in footage]
+        for step in range(start, stop):
+            # The fast transform is TensorFlow's default, and so gives the pixels that other trainers see.
+            yield [decode_image(example.picture(f, step), f"step {step} of {f.key} in {example.where}", True) for f in fields]
+
+    def close(self) -> None:
+        if self._open:
+            self._open.close()
+            self._open = None
