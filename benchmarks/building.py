@@ -53,7 +53,9 @@ def build():
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         list(pool.map(decode_and_resize, *zip(*clips[:4], strict=True)))
         bare, ours = in_turns(
-            3, lambda: rate(lambda: sum(pool.map(decode_and_resize, *zip(*clips, strict=True)))), lambda: steps / timed_build(source, store)
+            3,
+            lambda: rate(lambda: sum(pool.map(decode_and_resize, *zip(*clips, strict=True)))),
+            lambda: steps / timed_build(source, store),
         )
     size = sum(shard.size for shard in open_version(store).manifest.shards) / steps
     shutil.rmtree(store)

@@ -1,9 +1,5 @@
 """RLDS builds, and latent layers."""
 
-import logging
-import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
@@ -36,7 +32,9 @@ def openx():
 
     with av.open(str(next(G1.glob("videos/*/*/*.mp4")))) as video:
         frames = islice(video.decode(video=0), 0, 4 * STEPS, 4)
-        pictures = [simplejpeg.encode_jpeg(frame.to_ndarray(format="rgb24"), 95, colorsubsampling="420") for frame in frames]
+        pictures = [
+            simplejpeg.encode_jpeg(frame.to_ndarray(format="rgb24"), 95, colorsubsampling="420") for frame in frames
+        ]
     features = rlds.schema({"observation/image": (480, 640), "observation/state": 7, "action": 7})
     episode = {"length": STEPS, "observation/image": pictures}
     source = rlds.write(WORK / "rlds", "g1", features, train=[[episode] * (EPISODES // FILES)] * FILES)
@@ -54,7 +52,17 @@ def openx():
 
     def worker(records):
         folder = rlds.write(WORK / f"rlds-{records}", "g1", features, train=[[episode] * records])
-        command = ["-m", "roboshard", "build", folder, WORK / f"rlds-store-{records}", "--preset", "none", "--workers", 2]
+        command = [
+            "-m",
+            "roboshard",
+            "build",
+            folder,
+            WORK / f"rlds-store-{records}",
+            "--preset",
+            "none",
+            "--workers",
+            2,
+        ]
         used = peak(command, lambda _, children: max(children, default=0))
         return used - imports("import loky, pipeline.scan, pipeline.writer, pipeline.sources.rlds.source")
 

@@ -104,7 +104,9 @@ class _Share:
         self._cameras = mixture.cameras[dataset]
         self._latents, self._numbers_lengths = None, self._entries["length"][:, -1]
         if layer := self._view.layer:  # its records have the numbers too, so the frames' shards give only pictures
-            self._latents = LatentShare(self._view, layer, self._rows, mixture.latent_cameras[dataset], len(mixture.latent_slots))
+            self._latents = LatentShare(
+                self._view, layer, self._rows, mixture.latent_cameras[dataset], len(mixture.latent_slots)
+            )
             self._numbers, self._numbers_lengths = self._latents.numbers, self._latents.entries["length"][:, -1]
         self.reads = self._plan(entries, steps, memory) + (self._latents.reads if self._latents else [])
 

@@ -17,7 +17,9 @@ RAGGED: dict[str, tuple[int, Any]] = {
     "latent": (3, 0),
     "latent_is_pad": (1, True),
     "step_is_pad": (1, True),
-    **dict.fromkeys(("prompt_emb", "prompt_mask", "states", "raw_states", "actions", "raw_actions", "extrinsic"), (1, 0)),
+    **dict.fromkeys(
+        ("prompt_emb", "prompt_mask", "states", "raw_states", "actions", "raw_actions", "extrinsic"), (1, 0)
+    ),
 }
 
 
@@ -78,7 +80,9 @@ class LatentShare:
             span = view.version.manifest.chunk + 1
             real = min(span, int(view.bounds(self._rows[place : place + 1])[1][0] - self._rows[place]) + 1)
         camera, count = layer.cameras[0], latent_count(span)
-        latent = np.zeros((self._width, layer.channels, count, camera.height // layer.shrink, camera.width // layer.shrink), "<f2")
+        latent = np.zeros(
+            (self._width, layer.channels, count, camera.height // layer.shrink, camera.width // layer.shrink), "<f2"
+        )
         mask = np.zeros(self._width, bool)
         for slot, field in self._slots.items():
             if field in bodies:

@@ -73,12 +73,24 @@ def open_mixture(references: object, options: ViewOptions, augment: Augment | No
     views = [_with_mirror(make_relative(view, view.option(options.relative)), augment) for view in views]
     slots, cameras = _fill_slots(views, [view.version.manifest.cameras for view in views], options.cameras)
     layers = [view.layer for view in views if view.layer]
-    latent_slots, latent_cameras = _fill_slots(views[: len(layers)], [layer.cameras for layer in layers], options.latent_cameras)
+    latent_slots, latent_cameras = _fill_slots(
+        views[: len(layers)], [layer.cameras for layer in layers], options.latent_cameras
+    )
     _check_layers(views, layers, augment)
     _check_extra(views, options.extra)
     size = _common_size(views, cameras)
     mixture = Mixture(
-        tuple(views), weights, slots, cameras, size, state_dim, action_dim, options.history, options.extra, latent_slots, latent_cameras
+        tuple(views),
+        weights,
+        slots,
+        cameras,
+        size,
+        state_dim,
+        action_dim,
+        options.history,
+        options.extra,
+        latent_slots,
+        latent_cameras,
     )
     mixture.fetch_tables()
     return mixture
@@ -125,7 +137,13 @@ def _check_layers(views: list[View], layers: list[Layer], augment: Augment | Non
     if layers and augment and augment.mirror:
         raise ConfigError("Latents cannot be mirrored, so mirror= cannot go with layer=.")
     kinds = {
-        (layer.vae, layer.cameras[0].height, layer.cameras[0].width, layer.text and layer.text.weights, view.version.manifest.chunk)
+        (
+            layer.vae,
+            layer.cameras[0].height,
+            layer.cameras[0].width,
+            layer.text and layer.text.weights,
+            view.version.manifest.chunk,
+        )
         for view, layer in zip(views, layers, strict=False)
     }
     if len(kinds) > 1:

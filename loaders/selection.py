@@ -45,7 +45,9 @@ def record_counts(lengths: Ints, stride: int | None) -> Ints:
     return -(-lengths // stride) if stride else np.ones_like(lengths)
 
 
-def select(version: Version, chosen: Mask, idle: float | None = None, cap: int | None = None, layer: Layer | None = None) -> Selection:
+def select(
+    version: Version, chosen: Mask, idle: float | None = None, cap: int | None = None, layer: Layer | None = None
+) -> Selection:
     """The steps of the chosen episodes: without those that are idle, then at most `cap` of each, first to last."""
     episodes = version.episodes[chosen]
     starts, lengths, moving = episodes["start"].copy(), episodes["length"].copy(), None

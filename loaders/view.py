@@ -95,7 +95,7 @@ class View:
 
     @cached_property
     def _first_records(self) -> Ints:
-        counts = record_counts(self.version.episodes["length"], self.layer and self.layer.stride)
+        counts = record_counts(self.version.episodes["length"], self.layer.stride if self.layer else 1)
         return np.asarray(np.cumsum(counts) - counts)
 
     def records(self, rows: Ints) -> Ints:

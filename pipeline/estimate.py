@@ -55,7 +55,14 @@ def estimate(source: Source, plan: Plan, workers: int) -> Estimate:
     samples = [shard.samples for shard in plan.shards] or [0]
     sizes = {codec: sum(plan.bytes(shard, size) for shard in plan.shards) for codec, size in per_step.items()}
     longest = max(sum(samples) / workers, max(samples))  # one shard is one task
-    return Estimate(len(plan.episodes), sum(e.length for e in plan.episodes.values()), len(plan.shards), sizes, seconds * longest, workers)
+    return Estimate(
+        len(plan.episodes),
+        sum(e.length for e in plan.episodes.values()),
+        len(plan.shards),
+        sizes,
+        seconds * longest,
+        workers,
+    )
 
 
 def check_room(source: Source, storage: Storage, plan: Plan, todo: list[PlannedShard]) -> None:

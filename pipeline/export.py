@@ -31,7 +31,9 @@ def _checked(version: Version, layer: Layer, entry: Any, field: int) -> bytes:
             stream.seek(int(entry["offset"][field]))
             data = stream.read(int(entry["length"][field]))
     if xxhash.xxh3_64_intdigest(data) != entry["xxh3"][field]:
-        raise DamagedError(f"The shard {version.storage.url(path)} is missing or damaged. `roboshard verify` says more.")
+        raise DamagedError(
+            f"The shard {version.storage.url(path)} is missing or damaged. `roboshard verify` says more."
+        )
     return data
 
 
@@ -43,20 +45,33 @@ def export_wan(ref: object, folder: str | os.PathLike[str], camera: str | None =
     if "://" in os.fspath(folder):
         raise ConfigError(f"wan-pth is written to a folder, not to {folder}.")
     if (layer := version.manifest.layers.get("episode")) is None or layer.text is None:
-        raise ConfigError(f"wan-pth needs a version that was built with --latents episode and --text-encoder; {ref} was not.")
+        raise ConfigError(
+            f"wan-pth needs a version that was built with --latents episode and --text-encoder; {ref} was not."
+        )
     names = [own.name for own in layer.cameras]
     field = names.index(settings.choice(*names)("--camera", camera or names[0]))
-    shape = (layer.channels, -1, layer.cameras[field].height // layer.shrink, layer.cameras[field].width // layer.shrink)
+    shape = (
+        layer.channels,
+        -1,
+        layer.cameras[field].height // layer.shrink,
+        layer.cameras[field].width // layer.shrink,
+    )
     entries = version.table(layer.index).span(0, len(version.episodes))
     if absent := version.episodes["number"][entries["length"][:, field] == 0].tolist():
-        raise ConfigError(f"Episodes {settings.ranges('', absent)} have no video of {names[field]}. Build without them.")
+        raise ConfigError(
+            f"Episodes {settings.ranges('', absent)} have no video of {names[field]}. Build without them."
+        )
     with Progress("exporting", len(entries), "episodes") as progress:
         for episode, entry in zip(version.episodes, entries, strict=True):
             members = record_members(_checked(version, layer, entry, -2))
             tokens = torch.tensor(version.prompt_embedding(layer.text, int(episode["start"])))
             record = {
-                "latents": torch.tensor(np.frombuffer(_checked(version, layer, entry, field), "<f2").reshape(shape)).bfloat16(),
-                "prompt_emb": {"context": torch.nn.functional.pad(tokens, (0, 0, 0, _CONTEXT - len(tokens)))[None].bfloat16()},
+                "latents": torch.tensor(
+                    np.frombuffer(_checked(version, layer, entry, field), "<f2").reshape(shape)
+                ).bfloat16(),
+                "prompt_emb": {
+                    "context": torch.nn.functional.pad(tokens, (0, 0, 0, _CONTEXT - len(tokens)))[None].bfloat16()
+                },
                 "cam_emb": {key: torch.tensor(members[key]) for key in ("extrinsic", "intrinsic")},
                 "episode_info": {
                     "episode_idx": int(episode["number"]),

@@ -45,5 +45,7 @@ class Estimate:
         )
         counts = (f"{name:<10}{getattr(self, name):,}" for name in ("episodes", "samples", "shards"))
         time = f"{'time':<10}about {format_seconds(max(self.seconds, 1))} with {self.workers} worker(s)"
-        layer = [f"{'latents':<10}{format_bytes(self.layer_bytes)}, and the time to encode them"] * bool(self.layer_bytes)
+        layer = [f"{'latents':<10}{format_bytes(self.layer_bytes)}, and the time to encode them"] * bool(
+            self.layer_bytes
+        )
         return "\n".join((*counts, *sizes, time, *layer))

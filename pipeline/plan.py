@@ -113,8 +113,12 @@ def make_plan(
     format = ShardFormat(cameras, native, recipe.resize, recipe.codec, recipe.chunk, state, action, schema.bgr)
     by_number = {episode.source.number: episode for episode in episodes}
     split_of, pictures = dict(zip(by_number, splits, strict=True)), raw_picture_bytes(format)
-    shards = pack_shards(by_number, split_of, lambda e: (e.length, pictures + numbers_bytes(format, e)), recipe.shard_mb)
-    return Plan(format, by_number, [] if recipe.no_frames else shards, split_of, forced, faults, schema.places(schema.cameras))
+    shards = pack_shards(
+        by_number, split_of, lambda e: (e.length, pictures + numbers_bytes(format, e)), recipe.shard_mb
+    )
+    return Plan(
+        format, by_number, [] if recipe.no_frames else shards, split_of, forced, faults, schema.places(schema.cameras)
+    )
 
 
 def pack_shards(

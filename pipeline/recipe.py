@@ -71,7 +71,9 @@ class Recipe:
     shard_mb: float = _setting(512.0, settings.real(0.001, MAX_SHARD_MB), "512", "a shard's size before compression")
     latents: str | None = _choice(None, ("clip", "episode"), "add a layer of Wan VAE latents")
     vae: str | None = _setting(None, settings.text, "FILE_OR_HUB_ID", "the Wan 2.1 or 2.2 VAE's weights")
-    latent_size: Size | None = _setting(None, settings.picture_size, "HxW", "default: 480x832, or --image-size for clips")
+    latent_size: Size | None = _setting(
+        None, settings.picture_size, "HxW", "default: 480x832, or --image-size for clips"
+    )
     latent_cameras: Names | None = _setting(None, settings.names, "A,B", "default: those of --cameras")
     latent_stride: int | None = _setting(None, settings.integer(1), "1", "steps from one clip to the next")
     latent_tiling: bool = _setting(False, settings.boolean, None, "encode in tiles, for less memory")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.presets.transforms import FRAME, Columns
 from pipeline.schema import Schema
 from pipeline.sources import BadEpisode, Episode, Source
-from pipeline.presets.transforms import FRAME, Columns
 from roboshard.manifest import MAX_WIDTH
 from roboshard.npy import Array
 from roboshard.storage import FileInfo

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from pipeline.presets import Preset, choose_preset
 from pipeline.presets.poses import POSES, Poses
+from pipeline.presets.transforms import Transform
 from pipeline.recipe import Names, Recipe
 from pipeline.sources import CameraInfo, Description
-from pipeline.presets.transforms import Transform
 from pipeline.where import Where
 from roboshard.errors import ConfigError, SourceError, suggest
 

@@ -47,7 +47,9 @@ class Sharder:
         stretches = [self.stretch(plan, piece, plan.format.chunk - 1) for piece in shard.pieces]
         return ShardTask(self.source, self.storage, plan.format, shard.split, stretches, threads)
 
-    def run(self, plan: Plan, check_room: Callable[[list[PlannedShard]], None], task: TaskMaker, work: Work) -> tuple[Plan, list[Made]]:
+    def run(
+        self, plan: Plan, check_room: Callable[[list[PlannedShard]], None], task: TaskMaker, work: Work
+    ) -> tuple[Plan, list[Made]]:
         """Every shard of the plan, and the plan less the episodes that could not be decoded."""
         made: dict[str, Made] = {}
         while True:
@@ -81,9 +83,7 @@ class Sharder:
             fetch(episode.tracks["instruction"], piece.start, piece.stop),
         )
 
-    def _accept(
-        self, key: str, receipt: Receipt, reused: bool, made: dict[str, Made], faults: Faults
-    ) -> None:
+    def _accept(self, key: str, receipt: Receipt, reused: bool, made: dict[str, Made], faults: Faults) -> None:
         if receipt.shard:
             rows = np.frombuffer(receipt.rows, np.uint8).reshape(receipt.shard.samples, -1)
             made[key] = Made(receipt.shard, self.spool.park(rows), reused, receipt.seconds)
@@ -102,7 +102,14 @@ class Sharder:
                 ):
                     self._accept(key, receipt, True, made, faults)
 
-    def _write(self, todo: dict[str, PlannedShard], task: Callable[[PlannedShard, int], ShardTask], work: Work, made: dict[str, Made], faults: Faults) -> None:
+    def _write(
+        self,
+        todo: dict[str, PlannedShard],
+        task: Callable[[PlannedShard, int], ShardTask],
+        work: Work,
+        made: dict[str, Made],
+        faults: Faults,
+    ) -> None:
         keys = sorted(todo, key=lambda key: -todo[key].samples)  # so that the last tasks to finish are short
         threads = self.executor.prepare([todo[key].samples for key in keys])
         tasks = (task(todo[key], threads) for key in keys)

@@ -110,7 +110,9 @@ def write_shard(task: ShardTask) -> Receipt:
                         for pictures, (frame, numbers) in () if faults else group:
                             key = sample_key(part.uid, frame)
                             bodies = [
-                                None if picture is None else (f"{key}.image.{camera.name}.{codec.extension}", *codec.encode(picture))
+                                None
+                                if picture is None
+                                else (f"{key}.image.{camera.name}.{codec.extension}", *codec.encode(picture))
                                 for camera, picture in zip(task.format.cameras, pictures, strict=True)
                             ]
                             writer.add(frame, bodies, [numbers])
@@ -134,7 +136,9 @@ def resized(
     source: Source, format: ShardFormat, footage: Any, first: int, count: int, threads: int
 ) -> Generator[list[Pixels | None], None, None]:
     """Each step's pictures as they are stored."""
-    resizers = [Resizer((camera.height, camera.width), format.resize, camera.key in format.bgr) for camera in format.cameras]
+    resizers = [
+        Resizer((camera.height, camera.width), format.resize, camera.key in format.bgr) for camera in format.cameras
+    ]
     with contextlib.closing(source.frames(footage, first, first + count, threads)) as frames:
         for pictures in frames:
             for camera, picture in zip(format.cameras, pictures, strict=True):

@@ -51,7 +51,9 @@ def _declare_info(parser: argparse.ArgumentParser) -> None:
 def _openvla_statistics(version: Version) -> dict[str, Any]:
     manifest, episodes = version.manifest, version.episodes
     fields = ("mean", "std", "max", "min", "q01", "q99")
-    action, state = ({name: part.vector(name).tolist() for name in fields} for part in (manifest.action, manifest.state))
+    action, state = (
+        {name: part.vector(name).tolist() for name in fields} for part in (manifest.action, manifest.state)
+    )
     return {
         "action": action | {"mask": [not dimension.exempt for dimension in manifest.action.dimensions]},
         "proprio": state,

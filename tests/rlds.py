@@ -69,7 +69,9 @@ def fill(feature, given, step, path=""):
     if isinstance(feature, tfds.Dataset):
         return [fill(feature.feature, given, step) for step in range(given["length"])]
     if isinstance(feature, tfds.Image):
-        return io.BytesIO(given[path][step] if path in given else picture(given.get("first_row", 0) + step, feature.shape[:2]))
+        return io.BytesIO(
+            given[path][step] if path in given else picture(given.get("first_row", 0) + step, feature.shape[:2])
+        )
     if np.dtype(feature.np_dtype).kind in "OSU":
         return given.get(path, path)
     values = given[path][step] if path in given else 10 * step + np.arange(np.prod(feature.shape, dtype=int))

@@ -28,7 +28,7 @@ SLOW = ("--image-size", 320, "--shard-mb", 4, "--codec", "zstd")
 def test_the_golden_id(recording, store):
     """Fails if the format, the scaler or the statistics change by one bit. If that is meant, raise REVISION too."""
     built = build(recording, store, image_size="24x40", extra="force", shard_mb=0.2)
-    assert built.id == "8e9ffec533d29878399f8c7eff365fe05db3c3cec05f44df98a1544eeeb9ae28"
+    assert built.id == "452b0a701689cf88cfe66f85828e64f60d2b2292f2a8b769e81c689f5a53a6e0"
 
 
 def test_folder_and_worker_count_do_not_matter(recording, store, tmp_path):

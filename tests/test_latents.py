@@ -42,7 +42,9 @@ def short(tmp_path):
 
 
 def layered(source, store, weights, latents, **options):
-    return build(source, store, **{"image_size": SIZE, "latents": latents, "vae": weights[0], "val_episodes": 2} | options)
+    return build(
+        source, store, **{"image_size": SIZE, "latents": latents, "vae": weights[0], "val_episodes": 2} | options
+    )
 
 
 def assert_encodes(latent, vae, frames, **options):
@@ -68,7 +70,10 @@ def test_clips_are_encoded_one_by_one_and_lie_beside_their_chunks(short, store, 
         assert data["latent_is_pad"][place].tolist() == [row + first > last for first in (0, 1, 5, 9, 13)]
     layer = open_version(built).manifest.layers["clip"]
     assert layer.vae.sha256 == hashlib.sha256((weights[0] / "Wan2.1_VAE.pth").read_bytes()).hexdigest()
-    assert layered(short, store, weights, "clip", latent_stride=3, latent_cameras="wrist", shard_mb=0.02).shards_written == 0
+    assert (
+        layered(short, store, weights, "clip", latent_stride=3, latent_cameras="wrist", shard_mb=0.02).shards_written
+        == 0
+    )
 
     urls = [str(store / shard.path) for shard in layer.shards]
     for sample in webdataset.WebDataset(urls, shardshuffle=False).decode():
@@ -121,7 +126,9 @@ def test_whole_episodes_with_their_numbers_and_texts(short, store, weights, tmp_
     with pytest.raises(StoreError, match="has no clip layer"):
         ShardLoader(built, 2, layer="clip")
 
-    cut = layered(short, store, weights, "episode", latent_size=SIZE, max_frames=5, text_encoder=weights[0], prompt="stack")
+    cut = layered(
+        short, store, weights, "episode", latent_size=SIZE, max_frames=5, text_encoder=weights[0], prompt="stack"
+    )
     mixed = read_all({built: 1, cut: 1}, layer="episode", cameras=[], latent_cameras=["wrist"])
     assert mixed["length"].tolist() == [7, 18, 1, 5, 5, 1]
     assert mixed["prompt_mask"][3:].sum(1).tolist() == [2] * 3
@@ -130,17 +137,27 @@ def test_whole_episodes_with_their_numbers_and_texts(short, store, weights, tmp_
 
 def test_the_real_architecture_loads_as_diffsynth_loads_it(short, store, tmp_path):
     wan.save_vae(tmp_path / "real.pth", width=96)
-    built = layered(short, store, [tmp_path / "real.pth"], "clip", chunk=4, episodes="0,2", latent_stride=99, cameras="front")
+    built = layered(
+        short, store, [tmp_path / "real.pth"], "clip", chunk=4, episodes="0,2", latent_stride=99, cameras="front"
+    )
     pool = ModelPool()
-    pool.auto_load_model(str(tmp_path / "real.pth"), vram_config=pool.default_vram_config() | {"computation_dtype": torch.float32})
+    pool.auto_load_model(
+        str(tmp_path / "real.pth"), vram_config=pool.default_vram_config() | {"computation_dtype": torch.float32}
+    )
     (tmp_path / "real.pth").unlink()
-    assert_encodes(read_all(built, layer="clip")["latent"][0, 0], pool.fetch_model("wan_video_vae"), read_all(built)["image"][:5, 0])
+    assert_encodes(
+        read_all(built, layer="clip")["latent"][0, 0],
+        pool.fetch_model("wan_video_vae"),
+        read_all(built)["image"][:5, 0],
+    )
 
 
 @pytest.mark.parametrize(("version", "size", "tiling"), [("2.2", SIZE, False), ("2.1", (16, 448), True)])
 def test_wan_2_2_and_tiling(short, store, tmp_path, version, size, tiling):
     vae = wan.save_vae(tmp_path / "vae.pth", version=version)
-    built = layered(short, store, [tmp_path / "vae.pth"], "clip", image_size=size, chunk=4, latent_stride=99, latent_tiling=tiling)
+    built = layered(
+        short, store, [tmp_path / "vae.pth"], "clip", image_size=size, chunk=4, latent_stride=99, latent_tiling=tiling
+    )
     options = {"tiled": True, "tile_size": (30, 52), "tile_stride": (15, 26)} if tiling else {}
     assert_encodes(read_all(built, layer="clip")["latent"][1, 1], vae, read_all(built)["image"][7:12, 1], **options)
     assert (open_version(built).manifest.layers["clip"].tiling is not None) == tiling
@@ -157,7 +174,17 @@ def test_bfloat16_is_close_and_recorded(short, store, weights, monkeypatch):
 
 def test_an_episode_that_fails_in_the_layers_camera_leaves_the_frames_too(short, store, weights):
     write_video(short.video(1, 0), range(25), 1)
-    built = layered(short, store, weights, "clip", cameras="front", latent_cameras="wrist", latent_stride=9, val_episodes=0, on_bad_episode="skip")
+    built = layered(
+        short,
+        store,
+        weights,
+        "clip",
+        cameras="front",
+        latent_cameras="wrist",
+        latent_stride=9,
+        val_episodes=0,
+        on_bad_episode="skip",
+    )
     assert built.skipped == (2,)
     assert set(read_all(built)["episode_index"]) == set(read_all(built, layer="clip")["episode_index"]) == {0, 1}
 
@@ -167,8 +194,16 @@ def test_the_job_exports_what_world_model_trainers_read(tmp_path, weights, monke
     steps |= {"action/world_vector": 3, "action/rotation_delta": 3, "action/gripper_closedness_action": 1}
     source = rlds.write(tmp_path / "source", "roboturk", rlds.schema(steps), train=[[{"length": 6}] * 3])
     (tmp_path / "recipe.yaml").write_text("latent_size: 16x32\nworkers: 1\n")
-    flags = {"dataset_path": source, "output_dir": tmp_path / "out", "max_episodes": 2, "config": tmp_path / "recipe.yaml"}
-    flags |= {"vae_path": weights[0] / "Wan2.1_VAE.pth", "text_encoder_path": weights[0] / "models_t5_umt5-xxl-enc-bf16.pth"}
+    flags = {
+        "dataset_path": source,
+        "output_dir": tmp_path / "out",
+        "max_episodes": 2,
+        "config": tmp_path / "recipe.yaml",
+    }
+    flags |= {
+        "vae_path": weights[0] / "Wan2.1_VAE.pth",
+        "text_encoder_path": weights[0] / "models_t5_umt5-xxl-enc-bf16.pth",
+    }
     monkeypatch.setattr(sys, "argv", ["job", *(f"--{name}={value}" for name, value in flags.items())])
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(str(ROOT / "jobs/encode_openx.py"), run_name="__main__")
@@ -180,8 +215,12 @@ def test_the_job_exports_what_world_model_trainers_read(tmp_path, weights, monke
     assert saved["cam_emb"]["extrinsic"][:, 0, 3].tolist() == [0, 0, 10, 30, 60, 100]
     expected = {"episode_idx": 1, "total_frames": 6, "pose_extraction_method": "composed_end_effector"}
     assert saved["episode_info"].items() >= expected.items()
-    with tarfile.open(tmp_path / "out.store" / open_version(tmp_path / "out.store").manifest.layers["episode"].shards[0].path) as tar:
-        assert {"latent.front_rgb.npy", "extrinsic.npy", "episode.json", "json"} < {n.split(".", 1)[1] for n in tar.getnames()}
+    with tarfile.open(
+        tmp_path / "out.store" / open_version(tmp_path / "out.store").manifest.layers["episode"].shards[0].path
+    ) as tar:
+        assert {"latent.front_rgb.npy", "extrinsic.npy", "episode.json", "json"} < {
+            n.split(".", 1)[1] for n in tar.getnames()
+        }
 
 
 class NotATensor:

@@ -18,7 +18,10 @@ SIZE = (32, 64)
 NLI, LI, GCA = "observation/natural_language_instruction", "language_instruction", "action/gripper_closedness_action"
 RELATIVE = {GCA: [0, 1, 0.05, -1]}, [1, 0, 0, 1]
 ABSOLUTE = {GCA: [-1, 1, 0.25, 2]}, [1, 0, 0.75, 0]
-SEVEN = {"action": [[10 * step + d for d in range(6)] + [g] for step, g in enumerate([-1, 1, 0.25, 0])]}, [1, 0, 0.75, 1]
+SEVEN = (
+    {"action": [[10 * step + d for d in range(6)] + [g] for step, g in enumerate([-1, 1, 0.25, 0])]},
+    [1, 0, 0.75, 1],
+)
 WORLD, SIX = [10, 11, 12, 10, 11, 12], [10, 11, 12, 13, 14, 15]
 
 
@@ -28,7 +31,13 @@ def parts(gripper=GCA, width=1, **observations):
 
 
 def vector(state, action=7, size=SIZE):
-    return {"observation/image": size, "observation/wrist_image": size, "observation/state": state, "action": action, LI: str}
+    return {
+        "observation/image": size,
+        "observation/wrist_image": size,
+        "observation/state": state,
+        "action": action,
+        LI: str,
+    }
 
 
 def count(start, stop):
@@ -55,15 +64,60 @@ CASES = {
         [*count(0, 6), 10],
     ),
     "taco_play": ("taco_play", {"action/rel_actions_world": SEVEN[0]["action"]}, [0, 1, 0.25, 0], SIX, count(0, 7)),
-    "jaco_play": (parts(image=SIZE, image_wrist=SIZE, end_effector_cartesian_pos=7), *RELATIVE, [10, 11, 12, 0, 0, 0], count(0, 7)),
-    "berkeley_cable_routing": (parts("action/terminate_episode", image=SIZE, top_image=SIZE, wrist45_image=SIZE, robot_state=7), {}, [0] * 4, WORLD, count(0, 7)),
+    "jaco_play": (
+        parts(image=SIZE, image_wrist=SIZE, end_effector_cartesian_pos=7),
+        *RELATIVE,
+        [10, 11, 12, 0, 0, 0],
+        count(0, 7),
+    ),
+    "berkeley_cable_routing": (
+        parts("action/terminate_episode", image=SIZE, top_image=SIZE, wrist45_image=SIZE, robot_state=7),
+        {},
+        [0] * 4,
+        WORLD,
+        count(0, 7),
+    ),
     "roboturk": (parts(front_rgb=SIZE), *ABSOLUTE, WORLD, []),
-    "viola": (parts(width=0, agentview_rgb=SIZE, eye_in_hand_rgb=SIZE, joint_states=7, gripper_states=1), *ABSOLUTE, WORLD, [*count(0, 7), 10]),
-    "berkeley_autolab_ur5": (parts(width=0, image=SIZE, hand_image=SIZE, robot_state=15), *RELATIVE, WORLD, count(6, 14)),
-    "toto": (parts("action/open_gripper", bool, image=SIZE, state=7), {"action/open_gripper": [0, 1, 0, 1]}, [0, 1, 0, 1], WORLD, count(0, 7)),
-    "language_table": ("language_table", {"observation/instruction": [[*b"push", 0, 65] + [0] * 506] * 4}, [1] * 4, [10, 11, 0, 0, 0, 0], [10, 11]),
-    "bc_z": (BC_Z, {"action/future/target_close": [[g] + [1] * 9 for g in (0, 1, 1, 0)]}, [1, 0, 0, 1], WORLD, [*WORLD, 10]),
-    "furniture_bench": (vector(35, 8), {"action": QUARTER_TURN}, [1, 0, 0, 1], [10, 11, 12, 0, 0, np.pi / 2], [*count(0, 7), 44]),
+    "viola": (
+        parts(width=0, agentview_rgb=SIZE, eye_in_hand_rgb=SIZE, joint_states=7, gripper_states=1),
+        *ABSOLUTE,
+        WORLD,
+        [*count(0, 7), 10],
+    ),
+    "berkeley_autolab_ur5": (
+        parts(width=0, image=SIZE, hand_image=SIZE, robot_state=15),
+        *RELATIVE,
+        WORLD,
+        count(6, 14),
+    ),
+    "toto": (
+        parts("action/open_gripper", bool, image=SIZE, state=7),
+        {"action/open_gripper": [0, 1, 0, 1]},
+        [0, 1, 0, 1],
+        WORLD,
+        count(0, 7),
+    ),
+    "language_table": (
+        "language_table",
+        {"observation/instruction": [[*b"push", 0, 65] + [0] * 506] * 4},
+        [1] * 4,
+        [10, 11, 0, 0, 0, 0],
+        [10, 11],
+    ),
+    "bc_z": (
+        BC_Z,
+        {"action/future/target_close": [[g] + [1] * 9 for g in (0, 1, 1, 0)]},
+        [1, 0, 0, 1],
+        WORLD,
+        [*WORLD, 10],
+    ),
+    "furniture_bench": (
+        vector(35, 8),
+        {"action": QUARTER_TURN},
+        [1, 0, 0, 1],
+        [10, 11, 12, 0, 0, np.pi / 2],
+        [*count(0, 7), 44],
+    ),
     "libero": ("libero_spatial_no_noops", *SEVEN, SIX, count(0, 8)),
     "stanford_hydra": (vector(27), SEVEN[0], [2, 0, 0.75, 1], SIX, [10, 11, 12, 17, 18, 19, 34]),
     "utaustin_mutex": (vector(24), *SEVEN, SIX, count(0, 8)),
@@ -73,7 +127,10 @@ CASES = {
     "austin_sirius": (vector(8), *SEVEN, SIX, count(0, 8)),
 }
 TEXTS = {"droid": "language_instruction_2", "language_table": "push"}
-BGR = {"berkeley_autolab_ur5": [1], **dict.fromkeys(("stanford_hydra", "utaustin_mutex", "berkeley_fanuc_manipulation"), (0, 1))}
+BGR = {
+    "berkeley_autolab_ur5": [1],
+    **dict.fromkeys(("stanford_hydra", "utaustin_mutex", "berkeley_fanuc_manipulation"), (0, 1)),
+}
 
 
 def samples_of(folder, store):
@@ -87,7 +144,11 @@ def test_a_preset_is_chosen_and_gives_seven_values(name, tmp_path, store, caplog
     steps, given, gripper, motion, state = CASES[name]
     if isinstance(steps, str) and not SHARED.is_dir():
         pytest.skip("its published schema is in ../shared/data, which is absent")
-    features = tfds.FeatureConnector.from_config(str(SHARED / "rlds/schemas" / steps)) if isinstance(steps, str) else rlds.schema(steps)
+    features = (
+        tfds.FeatureConnector.from_config(str(SHARED / "rlds/schemas" / steps))
+        if isinstance(steps, str)
+        else rlds.schema(steps)
+    )
     episodes = [given | {"length": 4}]
     if name in ("kuka", "droid"):
         episodes.append(episodes[0] | {"success": [False], "episode_metadata/file_path": "lab/failure/1"})
@@ -107,7 +168,9 @@ def test_a_preset_is_chosen_and_gives_seven_values(name, tmp_path, store, caplog
 
 
 def test_a_prepared_copy_is_not_turned_back_into_bgr(tmp_path, store):
-    folder = rlds.write(tmp_path / "source", "utaustin_mutex", rlds.schema(vector(24, size=(256, 256))), train=[[{"length": 2}]])
+    folder = rlds.write(
+        tmp_path / "source", "utaustin_mutex", rlds.schema(vector(24, size=(256, 256))), train=[[{"length": 2}]]
+    )
     assert samples_of(folder, store)[0][0]["image"][:, 0, -2, 5].min() > 190
 
 
@@ -132,7 +195,9 @@ def test_composed_poses_multiply_rotations_and_lag_their_actions():
     np.testing.assert_allclose(poses[2], [[0, 0, 1, 1], [1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 0, 1]], atol=1e-12)
 
 
-@pytest.mark.parametrize(("kind", "turn"), [("euler", [0, 0, np.pi / 2]), ("axis_angle", [0, 0, np.pi / 2]), ("quaternion", [0, 0, 1, 1])])
+@pytest.mark.parametrize(
+    ("kind", "turn"), [("euler", [0, 0, np.pi / 2]), ("axis_angle", [0, 0, np.pi / 2]), ("quaternion", [0, 0, 1, 1])]
+)
 def test_measured_poses(kind, turn):
     pose = Poses("measured", ("pose",), kind)({"pose": np.array([[1, 2, 3, *turn, 0.5]]), FRAME: np.zeros(1)})[POSES]
     np.testing.assert_allclose(pose[0], [0, -1, 0, 1, 1, 0, 0, 2, 0, 0, 1, 3, 0, 0, 0, 1], atol=1e-12)

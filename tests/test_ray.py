@@ -131,7 +131,10 @@ def test_an_rlds_build_with_latents_is_the_same_on_ray(cluster, tmp_path, store)
     assert open_version(store).id == build(source, tmp_path / "local", preset="none", image_size=16).id
 
     wan.save_vae(tmp_path / "vae.pth")
-    done = run(command("build", source, store, *flags, "--latents", "clip", "--vae", tmp_path / "vae.pth", "--ray", "auto"), cluster)
+    done = run(
+        command("build", source, store, *flags, "--latents", "clip", "--vae", tmp_path / "vae.pth", "--ray", "auto"),
+        cluster,
+    )
     assert done.returncode == 0, done.stderr
     local = build(source, tmp_path / "local", preset="none", image_size=16, latents="clip", vae=tmp_path / "vae.pth")
     np.testing.assert_allclose(*(read_all(ref, layer="clip")["latent"] for ref in (store, local)), atol=0.02)

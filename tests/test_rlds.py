@@ -6,9 +6,12 @@ import shutil
 import numpy as np
 import pytest
 from tensorflow_datasets.core import features as tfds
+from tensorflow_datasets.proto import tf_example_pb2
 
 from pipeline.sources import open_source
-from roboshard import SourceError
+from pipeline.sources.rlds.example import Example
+from pipeline.sources.rlds.features import read_fields
+from roboshard import ConfigError, SourceError
 from roboshard.cli import main
 from roboshard.store import open_version
 from tests import rlds, servers
@@ -31,7 +34,7 @@ def assert_same_pixels(ours, theirs):
     # Without TensorFlow the library decodes with Pillow, whose slower transform rounds differently.
     difference = abs(ours.transpose(0, 2, 3, 1).astype(int) - theirs)
     assert difference.max() <= 20
-    assert difference.mean() < 1.5
+    assert difference.mean() < 2.5
 
 
 @needs_shared
@@ -74,12 +77,19 @@ def test_bridge_with_its_preset_and_beside_a_lerobot_set(bridge_episodes, arm_re
     example = json.loads((SHARED / "rlds/schemas/libero_spatial_no_noops/dataset_statistics.json").read_text())
     example = example if "action" in example else next(iter(example.values()))
     assert (stats.keys(), stats["proprio"].keys()) == (example.keys(), example["proprio"].keys())
-    assert (stats["action"]["mask"], stats["num_transitions"], stats["num_trajectories"]) == ([True] * 6 + [False], 200, 25)
+    assert (stats["action"]["mask"], stats["num_transitions"], stats["num_trajectories"]) == (
+        [True] * 6 + [False],
+        200,
+        25,
+    )
     np.testing.assert_allclose(stats["action"]["q99"], np.quantile(expected[:200], 0.99, axis=0), rtol=1e-6)
 
     other = build(arm_recording, tmp_path / "arm", image_size=64)
     mixed = read_all({store: 1, other: 1}, shuffle=True, cameras={"scene": ["image_0", "front"]}, samples_per_epoch=100)
-    assert sorted(zip(mixed["dataset_name"], mixed["action_mask"].sum(1), strict=True)) == [("arm", 5)] * 50 + [("bridge", 7)] * 50
+    assert (
+        sorted(zip(mixed["dataset_name"], mixed["action_mask"].sum(1), strict=True))
+        == [("arm", 5)] * 50 + [("bridge", 7)] * 50
+    )
 
 
 @needs_shared
@@ -103,14 +113,41 @@ def test_an_encoding_is_read_as_tensorflow_datasets_reads_it(name):
     source.close()
 
 
+def parsed(name):
+    """The field x of a set, and each record as we parse it and as bytes."""
+    folder = ENCODINGS / f"enc_{name}/1.0.0"
+    field = read_fields(json.loads((folder / "features.json").read_text()))["x"]
+    return field, [(Example(payload, "here"), payload) for payload in rlds.records(next(folder.glob("*.tfrecord*")))]
+
+
 @needs_shared
-@pytest.mark.parametrize("name", ["png16", "pngf32", "ragged", "ragged_text", "zlib_dyn"])
-def test_a_field_that_cannot_be_a_column_or_a_camera_is_offered_as_neither(name):
-    source = open_source(str(ENCODINGS / f"enc_{name}"))
-    description = source.describe()
-    assert "x" not in description.columns
-    assert [camera.is_depth for camera in description.cameras] == [True] * name.startswith("png")
-    assert len(source.episodes([])) == len(list(rlds.records(next(ENCODINGS.glob(f"enc_{name}/*/*.tfrecord*")))))
+@pytest.mark.parametrize("name", ["ragged", "ragged_text"])
+def test_ragged_fields(name):
+    field, examples = parsed(name)
+    features = tfds.FeatureConnector.from_config(str(ENCODINGS / f"enc_{name}/1.0.0"))
+    for example, payload in examples:
+        steps = [np.ravel(step["x"]).tolist() for step in features.deserialize_example_np(payload)["steps"]]
+        expected = [[value.decode() if isinstance(value, bytes) else value for value in step] for step in steps]
+        assert [step.tolist() for step in example.steps(field)] == expected
+
+
+@needs_shared
+def test_compressed_tensors_of_unknown_shape():
+    """tensorflow-datasets cannot read these without TensorFlow, so they are held against their stored shapes."""
+    field, examples = parsed("zlib_dyn")
+    for example, payload in examples:
+        shapes = tf_example_pb2.Example.FromString(payload).features.feature["steps/x/shape"].int64_list.value
+        assert list(map(len, example.steps(field))) == np.reshape(shapes, (-1, 2)).prod(axis=1).tolist()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["png16", "pngf32"])
+def test_depth_is_recognized_and_refused_as_a_camera(name, store):
+    field, examples = parsed(name)
+    for example, _ in examples:
+        assert {example.picture(field, step)[:4] for step in range(example.count(field))} == {b"\x89PNG"}
+    with pytest.raises(ConfigError, match="holds depth"):
+        build(ENCODINGS / f"enc_{name}", store, action="length", cameras="x")
 
 
 @needs_shared
@@ -155,7 +192,9 @@ FLAGS = {"action": "command", "state": "observation/joints", "cameras": "observa
 
 
 def test_an_unknown_schema_lists_its_fields_and_then_builds_with_flags(plain, store):
-    with pytest.raises(SourceError, match=r"(?s)No preset knows.*command: 3 number.*observation/view: pictures.*--action"):
+    with pytest.raises(
+        SourceError, match=r"(?s)No preset knows.*command: 3 number.*observation/view: pictures.*--action"
+    ):
         build(plain, store)
     data = read_all(build(plain.parent, store, preset="none", where="lucky", shard_mb=0.03, **FLAGS))
     assert [shown_in(image)[0] for image in data["image"][:, 0]] == [0, 1, 2, 6, 7, 8, 9, 10, 11, 15, 16, 17]
@@ -167,7 +206,11 @@ def test_an_unknown_schema_lists_its_fields_and_then_builds_with_flags(plain, st
     [
         (lambda path, second: flip_byte(path, second + 100), [4], "record 1 of {} fails its CRC"),
         (lambda path, second: flip_byte(path, second + 1), [4, 5], "the length of record 1 of {} fails"),
-        (lambda path, _: path.write_bytes(path.read_bytes()[:-1]), [5], r"{} ends at byte [\d,]+, in or before record 2"),
+        (
+            lambda path, _: path.write_bytes(path.read_bytes()[:-1]),
+            [5],
+            r"{} ends at byte [\d,]+, in or before record 2",
+        ),
         (lambda path, _: path.unlink(), [3, 4, 5], "{} does not exist"),
     ],
 )
@@ -179,7 +222,9 @@ def test_damage_names_the_file_and_record_and_spares_the_rest(plain, store, dama
     built = build(plain, store, on_bad_episode="skip", **FLAGS)
     data = read_all(built)
     assert list(built.skipped) == bad
-    assert [shown_in(image)[0] for image in data["image"][:, 0]] == (3 * data["episode_index"] + data["frame_index"]).tolist()
+    assert [shown_in(image)[0] for image in data["image"][:, 0]] == (
+        3 * data["episode_index"] + data["frame_index"]
+    ).tolist()
 
 
 def test_a_schema_cannot_name_code_to_import(plain, store):

@@ -76,12 +76,16 @@ class _Encoders(Executor):
         needs = [{"num_gpus": 1, "num_cpus": 0} for node in nodes for _ in range(int(node.get("GPU", 0)))]
         needs = needs or [{"num_cpus": int(node["CPU"])} for node in nodes if node.get("CPU")] or [{"num_cpus": 1}]
         actor: Any = ray.remote(_Encoder)
-        self._actors = [actor.options(max_restarts=DEATHS, max_task_retries=DEATHS, **need).remote() for need in needs[:most]]
+        self._actors = [
+            actor.options(max_restarts=DEATHS, max_task_retries=DEATHS, **need).remote() for need in needs[:most]
+        ]
         self._probe = probe
 
     def run(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[tuple[int, Result]]:
         # An actor gets work only once it has answered, so none waits for a GPU that another job holds.
-        running: dict[Any, tuple[Any, int | None]] = {actor.work.remote(None, bool, 0): (actor, None) for actor in self._actors}
+        running: dict[Any, tuple[Any, int | None]] = {
+            actor.work.remote(None, bool, 0): (actor, None) for actor in self._actors
+        }
         waiting = enumerate(tasks)
         following = next(waiting, None)
         while following or any(place is not None for _, place in running.values()):

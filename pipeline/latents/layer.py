@@ -71,7 +71,9 @@ class LayerBuilder:
         if size == "native":
             raise ConfigError("With --image-size native, clips need a --latent-size.")
         if size[0] % self.shrink or size[1] % self.shrink:  # the VAE would silently cut off the rest
-            raise ConfigError(f"This VAE needs sides that are multiples of {self.shrink}, not {size}. Pass --latent-size.")
+            raise ConfigError(
+                f"This VAE needs sides that are multiples of {self.shrink}, not {size}. Pass --latent-size."
+            )
         cameras = tuple(Camera(name, key, *size) for name, key in self.schema.latent_cameras.items())
         format = replace(frames.format, cameras=cameras, native=False, codec="raw")
         shards = pack_shards(frames.episodes, frames.splits, partial(self._records, format), self.recipe.shard_mb)
@@ -80,7 +82,9 @@ class LayerBuilder:
     def _records(self, format: ShardFormat, episode: Kept) -> tuple[int, int]:
         """An episode's number of records, and a little more than the bytes of each."""
         camera, steps = format.cameras[0], format.chunk + 1 if self._stride else self._steps(episode)
-        latents = 2 * self.channels * latent_count(steps) * (camera.height // self.shrink) * (camera.width // self.shrink)
+        latents = (
+            2 * self.channels * latent_count(steps) * (camera.height // self.shrink) * (camera.width // self.shrink)
+        )
         others = 0 if self._stride else steps * 8 * (format.state.width + format.action.width + 8) + 8192
         size = len(format.cameras) * (latents + 1024) + 1024 + others + numbers_bytes(format, episode)
         if size > MAX_SHARD_BYTES:
@@ -108,14 +112,18 @@ class LayerBuilder:
                 episode = plan.episodes[piece.episode]
                 steps = (piece.start * stride, (piece.stop - 1) * stride + 1) if stride else (0, self._steps(episode))
                 part = sharder.stretch(plan, Piece(piece.episode, *steps), ahead=plan.format.chunk)
-                stretches.append(part if stride else replace(part, poses=sharder.spool.fetch(episode.tracks[POSES], *steps)))
+                stretches.append(
+                    part if stride else replace(part, poses=sharder.spool.fetch(episode.tracks[POSES], *steps))
+                )
             common = (sharder.source, sharder.storage, plan.format, shard.split, stretches, 1)
             return LayerTask(*common, vae, stride, self.schema.pose_method)
 
         def check_room(todo: list[PlannedShard]) -> None:
             needed, storage = self.bytes(plan, todo), sharder.storage
             if isinstance(storage, LocalStorage) and needed > storage.free_bytes():
-                raise StorageError(f"The layer needs {format_bytes(needed)}, which the disk of {storage.location} lacks.")
+                raise StorageError(
+                    f"The layer needs {format_bytes(needed)}, which the disk of {storage.location} lacks."
+                )
 
         plan, made = sharder.run(plan, check_room, task, write_layer_shard)
         busy, total = np.sum([entry.seconds for entry in made], axis=0)
@@ -125,7 +133,10 @@ class LayerBuilder:
 
     def _describe(self, sharder: Sharder, plan: Plan, made: list[Made], dtype: str) -> Layer:
         """Write the layer's tables."""
-        samples, rows = sum(entry.shard.samples for entry in made), index_rows(plan, made, sharder.spool, len(plan.format.cameras) + 1)
+        samples, rows = (
+            sum(entry.shard.samples for entry in made),
+            index_rows(plan, made, sharder.spool, len(plan.format.cameras) + 1),
+        )
         return Layer(
             cameras=plan.format.cameras,
             channels=self.channels,
@@ -160,4 +171,6 @@ class LayerBuilder:
         parked = [entry for place in sorted(done) for entry in done[place]]
         starts: Array = np.cumsum([0, *(entry.shape[0] for entry in parked)])
         tokens = write_table(storage, np.dtype("<f2"), (int(starts[-1]), parked[0].shape[1]), map(spool.fetch, parked))
-        return TextEmbeddings(weights.blob, self.recipe.prompt, tokens, write_table(storage, np.dtype("<i8"), starts.shape, [starts]))
+        return TextEmbeddings(
+            weights.blob, self.recipe.prompt, tokens, write_table(storage, np.dtype("<i8"), starts.shape, [starts])
+        )

@@ -68,7 +68,9 @@ class Vae:
             # One video a call: diffsynth makes its tiles eight times larger for each further video in a list.
             options = {"device": device(), "tiled": True, "tile_size": TILE, "tile_stride": TILE_STRIDE}
             with contextlib.redirect_stderr(io.StringIO()):  # it draws a bar
-                return np.asarray(torch.cat([vae.encode([video], **options) for video in pixels]).to("cpu", torch.float16))
+                return np.asarray(
+                    torch.cat([vae.encode([video], **options) for video in pixels]).to("cpu", torch.float16)
+                )
 
     def load(self) -> Any:
         return _load_vae(self.weights, self.dtype)
@@ -85,7 +87,9 @@ def _load_vae(weights: Weights, dtype: str) -> Any:
             vae = wan.WanVideoVAE() if channels == 16 else wan.WanVideoVAE38()
             vae.model = type(vae.model)(dim=width, z_dim=channels)
         vae.model.decoder = torch.nn.Identity()  # over half of the weights, and never run
-        vae.model.load_state_dict({name: t for name, t in tensors.items() if not name.startswith("decoder.")}, assign=True)
+        vae.model.load_state_dict(
+            {name: t for name, t in tensors.items() if not name.startswith("decoder.")}, assign=True
+        )
     return vae.to(device(), getattr(torch, dtype)).eval()
 
 
@@ -114,7 +118,9 @@ def _load_text_encoder(weights: Weights, dtype: str) -> tuple[Any, Any]:
         sizes = {"dim_attn": len(tensors["blocks.0.attn.q.weight"]), "dim_ffn": len(tensors["blocks.0.ffn.fc1.weight"])}
         layers = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
         with _without_initializing():
-            model = WanTextEncoder(vocab=vocab, dim=dim, num_heads=heads, num_layers=layers, num_buckets=buckets, **sizes)
+            model = WanTextEncoder(
+                vocab=vocab, dim=dim, num_heads=heads, num_layers=layers, num_buckets=buckets, **sizes
+            )
         model.load_state_dict(tensors, assign=True)
     return tokenizer, model.to(device(), getattr(torch, dtype)).eval()
 
@@ -127,7 +133,9 @@ def embed(task: TextTask) -> list[Array]:
         ids, mask = tokenizer(text, return_mask=True, add_special_tokens=True)
         real = int(mask.sum())
         with torch.inference_mode():
-            embeddings.append(np.asarray(model(ids[:, :real].to(device()), mask[:, :real].to(device()))[0].to("cpu", torch.float16)))
+            embeddings.append(
+                np.asarray(model(ids[:, :real].to(device()), mask[:, :real].to(device()))[0].to("cpu", torch.float16))
+            )
     return embeddings
 
 

@@ -33,7 +33,9 @@ def _download(flag: str, repository: str, patterns: tuple[str, ...]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns)))
     except Exception as error:  # the library passes on its HTTP client's errors, and changes clients
-        raise ConfigError(f"{flag} {repository} is no file here, and the hub did not give it: {summary(error)}") from None
+        raise ConfigError(
+            f"{flag} {repository} is no file here, and the hub did not give it: {summary(error)}"
+        ) from None
 
 
 @dataclass(frozen=True)

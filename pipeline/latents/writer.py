@@ -38,7 +38,9 @@ class LayerTask(ShardTask):
 
     @property
     def key(self) -> str:
-        settings = canonical_json([self.vae.weights.blob, self.vae.dtype, self.vae.tiled, self.stride, self.pose_method])
+        settings = canonical_json(
+            [self.vae.weights.blob, self.vae.dtype, self.vae.tiled, self.stride, self.pose_method]
+        )
         return hashlib.sha256(super().key.encode() + settings).hexdigest()
 
     def starts(self, part: Stretch) -> range:
@@ -102,10 +104,14 @@ def _episode_members(task: LayerTask, part: Stretch) -> dict[str, bytes]:
         "actions": task.format.action.normalize(part.action[:length]),
         "raw_actions": part.action[:length],
         "extrinsic": part.poses.reshape(-1, 4, 4),
-        "intrinsic": np.array([[camera.width, 0, camera.width / 2], [0, camera.width, camera.height / 2], [0, 0, 1]], np.float32),
+        "intrinsic": np.array(
+            [[camera.width, 0, camera.width / 2], [0, camera.width, camera.height / 2], [0, 0, 1]], np.float32
+        ),
     }
     about = {"length": length, "pose_method": task.pose_method, "pose_of": "end_effector", "intrinsic": "nominal"}
-    return {f"{name}.npy": npy.dumps(array) for name, array in arrays.items()} | {"episode.json": json.dumps(about).encode()}
+    return {f"{name}.npy": npy.dumps(array) for name, array in arrays.items()} | {
+        "episode.json": json.dumps(about).encode()
+    }
 
 
 def _add(writer: SampleWriter, task: LayerTask, record: _Record, latents: Array) -> None:
@@ -115,7 +121,9 @@ def _add(writer: SampleWriter, task: LayerTask, record: _Record, latents: Array)
     members = {"latent_is_pad.npy": npy.dumps(latent_is_pad(np.array([record.real]), latents.shape[2])[0])}
     members |= {} if task.stride else _episode_members(task, part)
     bodies = [
-        (f"{key}.latent.{camera.name}.npy", npy.header(latent.dtype, latent.shape), latent.tobytes()) if present else None
+        (f"{key}.latent.{camera.name}.npy", npy.header(latent.dtype, latent.shape), latent.tobytes())
+        if present
+        else None
         for camera, latent, present in zip(task.format.cameras, latents, record.present, strict=True)
     ]
     writer.add(frame, bodies, [b"".join(tar.member(f"{key}.{name}", data) for name, data in members.items()), numbers])
@@ -132,9 +140,13 @@ def write_layer_shard(task: LayerTask) -> Receipt:
         contextlib.closing(_batches(task, faults)) as batches,
         ThreadPoolExecutor(1) as decoder,
     ):
-        writer, coming = SampleWriter(draft, rows), decoder.submit(next, batches, [])
+
+        def following() -> list[_Record]:
+            return next(batches, [])
+
+        writer, coming = SampleWriter(draft, rows), decoder.submit(following)
         while batch := coming.result():
-            coming = decoder.submit(next, batches, [])
+            coming = decoder.submit(following)
             videos, start = np.concatenate([record.videos for record in batch]), time.perf_counter()
             latents = task.vae.encode(videos)
             busy += time.perf_counter() - start

@@ -109,7 +109,9 @@ PRESETS = {
         transforms=(Take("proprio", _ROBOT, 6, 14), *_RELATIVE),
         pose=("proprio", "quaternion"),
     ),
-    "toto": _parts(fps=30, state=(_STATE,), transforms=(*_WORLD, _gripper("action/open_gripper", "as_is")), named="toto"),
+    "toto": _parts(
+        fps=30, state=(_STATE,), transforms=(*_WORLD, _gripper("action/open_gripper", "as_is")), named="toto"
+    ),
     "language_table": _standard(
         fps=10,
         cameras=("rgb",),

@@ -22,7 +22,9 @@ def _rotations(values: Array, kind: str) -> Array:
     if kind == "quaternion":
         rotation = Rotation.from_quat(values[:, :4])
     else:
-        rotation = Rotation.from_rotvec(values[:, :3]) if kind == "axis_angle" else Rotation.from_euler("xyz", values[:, :3])
+        rotation = (
+            Rotation.from_rotvec(values[:, :3]) if kind == "axis_angle" else Rotation.from_euler("xyz", values[:, :3])
+        )
     return np.asarray(rotation.as_matrix())
 
 

@@ -22,7 +22,9 @@ class Preset:
     fps: float | None = None  # RLDS does not store it
     unnormalized: Names = ()  # columns of the action
     bgr: Names = ()  # cameras whose channels were stored the other way round
-    pose: tuple[str, str] | None = None  # a column (or "state") that starts with the measured x, y, z; its kind of rotation
+    pose: tuple[str, str] | None = (
+        None  # a column (or "state") that starts with the measured x, y, z; its kind of rotation
+    )
     widths: dict[str, int] = field(default_factory=dict)  # more columns by which the dataset is known
     named: str = ""  # a pattern for its name, where other datasets have the same schema
 

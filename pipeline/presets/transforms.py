@@ -120,7 +120,7 @@ class Constant(Transform):
         return (self.into,)
 
     def __call__(self, columns: Columns) -> Columns:
-        return columns | {self.into: np.tile(np.float32(self.values), (len(columns[FRAME]), 1))}
+        return columns | {self.into: np.tile(np.array(self.values, np.float32), (len(columns[FRAME]), 1))}
 
 
 @dataclass(frozen=True)

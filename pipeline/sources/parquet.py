@@ -98,7 +98,12 @@ def to_numbers(column: Any, where: str) -> Array:
 
 
 def _plain(array: Any) -> Array:
-    return np.asarray(array.to_numpy(zero_copy_only=False))
+    """Through DLPack where it can be, since `to_numpy` imports pandas if that is installed, in every worker."""
+    if array.null_count or not len(array):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    if pa.types.is_boolean(array.type):
+        return np.from_dlpack(array.cast(pa.uint8())).view(bool)
+    return np.from_dlpack(array)
 
 
 def to_integers(column: Any, where: str) -> Ints:

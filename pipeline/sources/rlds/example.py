@@ -1,7 +1,7 @@
 """One record: a tf.train.Example that holds a whole episode, with each field's steps laid end to end."""
 
-import math
 import zlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -47,18 +47,28 @@ class Example:
         except message.DecodeError:
             raise BadEpisode("damaged record", f"{where} is not a tf.train.Example") from None
 
+    def _feature(self, key: str) -> Any:
+        if key not in self._features:
+            raise BadEpisode("missing column", f"{self.where} has no {key}")
+        return self._features[key]
+
     def _values(self, field: Field) -> Any:
-        if field.key not in self._features:
-            raise BadEpisode("missing column", f"{self.where} has no {field.key}")
-        feature = self._features[field.key]
+        suffix = "/ragged_flat_values" if field.ragged else "/value" if field.shape.count(None) > 1 else ""
+        feature = self._feature(field.key + suffix * (field.kind in ("number", "text")))
         if field.kind != "number" or field.encoding != "none":
             return feature.bytes.value
         return feature.floats.value if field.dtype.startswith(("float", "bfloat")) else feature.integers.value
 
+    def _row_lengths(self, field: Field) -> Any:
+        return self._feature(f"{field.key}/ragged_row_lengths_0").integers.value
+
     def count(self, field: Field) -> int:
         """How many steps a field has."""
-        size = _width(field) if field.kind == "number" and field.encoding == "none" else 1
-        steps, rest = divmod(len(self._values(field)), max(size, 1))
+        if field.ragged:
+            return len(self._row_lengths(field))
+        steps, rest = divmod(
+            len(self._values(field)), field.size if (field.kind, field.encoding) == ("number", "none") else 1
+        )
         if rest:
             raise BadEpisode("uneven vectors", f"{field.key} in {self.where} is not a whole number of steps")
         return steps
@@ -66,24 +76,37 @@ class Example:
     def picture(self, field: Field, step: int) -> bytes:
         return bytes(self._values(field)[step])
 
-    def column(self, field: Field) -> Array:
-        """(steps,) of str, or (steps, width). A field of the whole episode has one step."""
-        values, steps, width = self._values(field), self.count(field), _width(field)
+    def steps(self, field: Field) -> Sequence[Array] | Array:
+        """Each step's numbers or texts, flattened. A field of the whole episode has one step."""
+        values, damaged = self._values(field), BadEpisode("damaged record", f"{field.key} in {self.where} is malformed")
+        if field.encoding != "none":
+            dtype = np.dtype(field.dtype)
+            most = (MAX_WIDTH + 1) * dtype.itemsize  # what is wider gets refused, so it is not worth inflating
+            try:
+                inflated = (zlib.decompressobj().decompress(v, most) if field.encoding == "zlib" else v for v in values)
+                return [np.frombuffer(buffer, dtype) for buffer in inflated]
+            except (zlib.error, ValueError):
+                raise damaged from None
         if field.kind == "text":
-            return np.array([value.decode(errors="replace").rstrip("\0") for value in values], object)
-        if width > MAX_WIDTH:
-            raise BadEpisode("vector too wide", f"{field.key} has {width} values a step; the limit is {MAX_WIDTH}")
-        if field.encoding == "none":
-            return np.array(values).astype(field.dtype).reshape(steps, width)
-        size = width * np.dtype(field.dtype).itemsize
-        try:
-            buffers = [zlib.decompressobj().decompress(v, size + 1) if field.encoding == "zlib" else v for v in values]
-        except zlib.error:
-            buffers = [b""]
-        if any(len(buffer) != size for buffer in buffers):
-            raise BadEpisode("damaged record", f"{field.key} in {self.where} does not hold {width} values a step")
-        return np.frombuffer(b"".join(buffers), field.dtype).reshape(steps, width)
+            flat = np.array([value.decode(errors="replace").rstrip("\0") for value in values], object)
+        else:
+            flat = np.array(values).astype(field.dtype)
+        if not field.ragged:
+            return flat.reshape(self.count(field), field.size)
+        lengths = np.array(self._row_lengths(field), np.int64) * field.size
+        if (lengths < 0).any() or lengths.sum() != len(flat):
+            raise damaged
+        return np.split(flat, np.cumsum(lengths)[:-1])
 
-
-def _width(field: Field) -> int:
-    return math.prod(side or 1 for side in field.shape)
+    def column(self, field: Field) -> Array:
+        """(steps,) of str, where a list of texts is joined, or (steps, width)."""
+        steps = self.steps(field)
+        if field.kind == "text":
+            return np.array(["\n".join(texts) for texts in steps], object)
+        widths = sorted({*map(len, steps), field.width or len(steps[0])})
+        if widths[-1] > MAX_WIDTH:
+            raise BadEpisode("vector too wide", f"{field.key} has over {MAX_WIDTH} values a step, which is the limit")
+        if len(widths) > 1:
+            found = f"{field.key} in {self.where} has from {widths[0]} to {widths[-1]} values a step"
+            raise BadEpisode("uneven vectors", found)
+        return np.asarray(steps)

@@ -1,7 +1,8 @@
 """features.json, read by tensorflow-datasets and flattened, so that workers need not import that library."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,16 @@ class Field:
     dtype: str = ""
     shape: tuple[int | None, ...] = ()
     encoding: str = "none"  # or "bytes" or "zlib": one raw buffer for each step
+    ragged: bool = False  # each step holds a list of such values
+
+    @property
+    def width(self) -> int | None:
+        """Values a step, if the schema fixes that."""
+        return None if self.ragged or None in self.shape else self.size
+
+    @property
+    def size(self) -> int:
+        return math.prod(side or 1 for side in self.shape)
 
     @property
     def per_step(self) -> bool:
@@ -32,7 +43,9 @@ def _check_classes(value: Any, depth: int = 0) -> None:
     if isinstance(value, dict):
         for key in ("pythonClassName", "python_class_name", "type"):
             if isinstance(name := value.get(key), str) and not name.startswith(_BUILT_IN):
-                raise SourceError(f"features.json names the class {name!r}, which is not one of tensorflow-datasets' own.")
+                raise SourceError(
+                    f"features.json names the class {name!r}, which is not one of tensorflow-datasets' own."
+                )
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _check_classes(inner, depth + 1)
 
@@ -43,16 +56,20 @@ def _walk(features: Any, feature: Any, key: str) -> Iterator[Field]:
             yield from _walk(features, inner, f"{key}/{name}".removeprefix("/"))
     elif isinstance(feature, features.Sequence) and key == "steps":
         yield from _walk(features, feature.feature, key)
+    elif isinstance(feature, features.Sequence) and key.startswith("steps/"):
+        for inner in _walk(features, feature.feature, key):
+            plain = inner.kind in ("number", "text") and inner.encoding == "none" and not inner.ragged
+            yield replace(inner, ragged=True) if plain else Field(inner.key, "other")
     elif isinstance(feature, features.Image):
         colour = feature.np_dtype == np.uint8 and (feature.shape[-1] != 1 or "depth" not in key)
         yield Field(key, "image" if colour else "depth", shape=tuple(feature.shape))
-    elif isinstance(feature, features.Tensor) and None not in feature.shape:
-        dtype = np.dtype(feature.np_dtype)
+    elif isinstance(feature, features.Tensor):
+        dtype, shape = np.dtype(feature.np_dtype), tuple(feature.shape)
+        encoding = (getattr(feature.to_json_content(), "encoding", "") or "none").lower()
         if dtype.kind in "OSU":
-            yield Field(key, "text" if np.prod(feature.shape) == 1 else "other")
+            yield Field(key, "text" if set(shape) <= {1} else "other")
         else:
-            encoding = getattr(feature.to_json_content(), "encoding", "") or "none"
-            yield Field(key, "number", dtype.name, tuple(feature.shape), encoding.lower())
+            yield Field(key, "other" if None in shape and encoding == "none" else "number", dtype.name, shape, encoding)
     else:
         yield Field(key, "other")
 

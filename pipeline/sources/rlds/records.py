@@ -31,7 +31,9 @@ class TFRecordFile:
 
     def _bytes(self, offset: int, count: int, record: int) -> bytes:
         if offset + count > self.info.size:
-            raise BadEpisode("cut file", f"{self.info.path} ends at byte {self.info.size:,}, in or before record {record}")
+            raise BadEpisode(
+                "cut file", f"{self.info.path} ends at byte {self.info.size:,}, in or before record {record}"
+            )
         pieces = []
         with self._stream.decoding("unreadable record"):
             self._stream.seek(offset)
@@ -45,7 +47,9 @@ class TFRecordFile:
         length, checksum = _HEAD.unpack(head)
         if masked_crc(head[:8]) != checksum:
             pointer = "; the file is a Git LFS pointer" if head.startswith(b"version http") else ""
-            raise BadEpisode("damaged record", f"the length of record {record} of {self.info.path} fails its CRC{pointer}")
+            raise BadEpisode(
+                "damaged record", f"the length of record {record} of {self.info.path} fails its CRC{pointer}"
+            )
         if length > MAX_RECORD_BYTES:
             raise BadEpisode("record too large", f"record {record} of {self.info.path} is over the limit of 2 GiB")
         return int(length)
@@ -103,7 +107,12 @@ class ArrayRecordFile:
             if "Input/output error" in str(error) or "read() failed" in str(error):
                 raise OSError(str(error)) from None
             found = " ".join(str(error).replace(self._path, "").split())[:200]
-            raise BadEpisode("damaged record", f"record {record} of {self.info.path} cannot be read ({found})") from None
+            raise BadEpisode(
+                "damaged record", f"record {record} of {self.info.path} cannot be read ({found})"
+            ) from None
 
 
-RECORD_FILES: dict[str, type[TFRecordFile | ArrayRecordFile]] = {"tfrecord": TFRecordFile, "array_record": ArrayRecordFile}
+RECORD_FILES: dict[str, type[TFRecordFile | ArrayRecordFile]] = {
+    "tfrecord": TFRecordFile,
+    "array_record": ArrayRecordFile,
+}

@@ -1,6 +1,5 @@
 """An RLDS dataset as a source."""
 
-import math
 import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -54,7 +53,9 @@ def find_dataset(files: Sequence[FileInfo]) -> str | None:
     if folders and all(re.fullmatch(r"\d+(\.\d+)*/", folder) for folder in folders):
         return max(folders, key=lambda folder: list(map(int, folder[:-1].split("."))))
     if folders:
-        raise SourceError(f"There are several RLDS datasets here: {', '.join(sorted(folders)[:10])}. Give one's folder.")
+        raise SourceError(
+            f"There are several RLDS datasets here: {', '.join(sorted(folders)[:10])}. Give one's folder."
+        )
     return None
 
 
@@ -79,7 +80,7 @@ class RldsSource:
             if field.per_step and field.kind in ("image", "depth")
         )
         columns = {"episode_index": Column(False), "length": Column(False)} | {
-            name: Column(field.kind == "text", width=math.prod(side or 1 for side in field.shape))
+            name: Column(field.kind == "text", width=field.width)
             for name, field in self._fields.items()
             if field.kind in ("number", "text")
         }
@@ -92,9 +93,11 @@ class RldsSource:
         return Description("rlds", None, cameras, columns, tuple(action), tuple(state), instruction, reward, name)
 
     def _shards(self) -> Iterator[tuple[str, int, str, int]]:
-        """Each file's split, number, path and records, training first. Folders often hold stray files, so none is sought."""
+        """Each file's split, number, path and records, training first. Folders often hold other files too."""
         splits = self._info.get("splits")
-        if not isinstance(splits, list) or not all(isinstance(s, dict) and isinstance(s.get("shardLengths", []), list) for s in splits):
+        if not isinstance(splits, list) or not all(
+            isinstance(s, dict) and isinstance(s.get("shardLengths", []), list) for s in splits
+        ):
             raise SourceError(f"{INFO} must list the splits, each with its shardLengths.")
         for split in sorted(splits, key=lambda split: split.get("name") != "train"):
             name, lengths = str(split.get("name")), split.get("shardLengths", [])
@@ -143,7 +146,9 @@ class RldsSource:
             raise BadEpisode("no rows", f"{example.where} has no steps")
         for field in used:
             if counts[field.key] != (length if field.per_step else 1):
-                raise BadEpisode("wrong length", f"{field.key} in {example.where} has {counts[field.key]} of {length} steps")
+                raise BadEpisode(
+                    "wrong length", f"{field.key} in {example.where} has {counts[field.key]} of {length} steps"
+                )
         own = {"episode_index": episode.number, "length": length}
         values = {n: example.column(self._fields[n]) if n in self._fields else np.full((1, 1), own[n]) for n in columns}
         values = {name: np.broadcast_to(column, (length, *column.shape[1:])) for name, column in values.items()}
@@ -163,7 +168,10 @@ class RldsSource:
         fields = [self._fields[pictures.camera] for pictures in footage]
         for step in range(start, stop):
             # The fast transform is TensorFlow's default, and so gives the pixels that other trainers see.
-            yield [decode_image(example.picture(f, step), f"step {step} of {f.key} in {example.where}", True) for f in fields]
+            yield [
+                decode_image(example.picture(f, step), f"step {step} of {f.key} in {example.where}", True)
+                for f in fields
+            ]
 
     def close(self) -> None:
         if self._open:
