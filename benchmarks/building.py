@@ -53,7 +53,7 @@ def build():
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         list(pool.map(decode_and_resize, *zip(*clips[:4], strict=True)))
         bare, ours = in_turns(
-            3,
+            5,
             lambda: rate(lambda: sum(pool.map(decode_and_resize, *zip(*clips, strict=True)))),
             lambda: steps / timed_build(source, store),
         )

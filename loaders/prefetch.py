@@ -94,9 +94,10 @@ class Prefetcher:
         ready: deque[tuple[Label, Batch]] = deque()
         away = 0.0
 
-        def top_up() -> None:
+        def top_up(at_ease: bool = False) -> None:
+            """At ease, one helper does it all: two that start at once may take the trainer's core between them."""
             while len(labels) < self._ahead and (entry := next(waiting, None)):
-                link, slot = next(self._turns), self._free.pop()
+                link, slot = self._links[0] if at_ease else next(self._turns), self._free.pop()
                 labels.append(entry[0])
                 self._asked.append((link, slot))
                 link.ask(slot, entry[1])
@@ -122,7 +123,7 @@ class Prefetcher:
                         ready.append((labels.popleft(), convert(answer)))
                 del answer
                 if not failure:
-                    top_up()
+                    top_up(at_ease=len(ready) == self._ahead)
                 left = time.perf_counter()
                 while ready:
                     yield ready.popleft()
