@@ -17,6 +17,7 @@ BENCHMARKS = {
     "scale": "scale",
     "remote": "remote",
     "openx": "openx",
+    "openx_memory": "openx",
     "latents": "openx",
 }
 

@@ -27,7 +27,8 @@ def decode_and_resize(pictures):
     return len(pictures)
 
 
-def openx():
+def _records():
+    """A schema, and an episode of g1-v30's frames as JPEG."""
     from tests import rlds
 
     with av.open(str(next(G1.glob("videos/*/*/*.mp4")))) as video:
@@ -36,7 +37,14 @@ def openx():
             simplejpeg.encode_jpeg(frame.to_ndarray(format="rgb24"), 95, colorsubsampling="420") for frame in frames
         ]
     features = rlds.schema({"observation/image": (480, 640), "observation/state": 7, "action": 7})
-    episode = {"length": STEPS, "observation/image": pictures}
+    return features, {"length": STEPS, "observation/image": pictures}
+
+
+def openx():
+    from tests import rlds
+
+    features, episode = _records()
+    pictures = episode["observation/image"]
     source = rlds.write(WORK / "rlds", "g1", features, train=[[episode] * (EPISODES // FILES)] * FILES)
     store, steps = WORK / "rlds-store", EPISODES * STEPS
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
@@ -49,6 +57,13 @@ def openx():
     size = sum(path.stat().st_size for path in store.glob("shards/*")) / steps
     theirs = f"bare decode and resize on {cores()} cores: {bare:,.0f}/s"
     yield Result(f"build, RLDS, {steps:,} JPEGs of 480x640", per_second(ours, size), theirs, ours / bare, at_least=0.7)
+
+
+def openx_memory():
+    """From a file of 4 records to one of 160. A worker that held a file, or leaked records, would grow by 500 MB."""
+    from tests import rlds
+
+    features, episode = _records()
 
     def worker(records):
         folder = rlds.write(WORK / f"rlds-{records}", "g1", features, train=[[episode] * records])
@@ -66,9 +81,11 @@ def openx():
         used = peak(command, lambda _, children: max(children, default=0))
         return used - imports("import loky, pipeline.scan, pipeline.writer, pipeline.sources.rlds.source")
 
-    few, many = worker(4), worker(40)
-    what = f"memory of an RLDS worker, records of {sum(map(len, pictures)) / 1e6:.0f} MB"
-    yield Result(what, f"{many / 1e6:.0f} MB with 40 in a file", f"{few / 1e6:.0f} MB with 4", many / few, at_most=1.15)
+    used = {records: worker(records) for records in (4, 40, 160)}
+    what = f"memory of an RLDS worker, records of {sum(map(len, episode['observation/image'])) / 1e6:.0f} MB"
+    for few, many, target in ((4, 40, None), (40, 160, 1.15)):
+        ours, theirs = f"{used[many] / 1e6:.0f} MB with {many} in a file", f"{used[few] / 1e6:.0f} MB with {few}"
+        yield Result(what, ours, theirs, used[many] / used[few], at_most=target)
 
 
 def latents():
