@@ -20,7 +20,7 @@ def _augment(name: str, value: Any) -> Augment | None:
     return Augment() if value is True else value or None
 
 
-def _device(name: str, value: Any) -> Any:
+def parse_device(name: str, value: Any) -> Any:
     import torch
 
     try:
@@ -36,7 +36,7 @@ def _device(name: str, value: Any) -> Any:
 class OutputOptions:
     framework: str = setting("torch", choice("torch", "numpy"))
     keys: str = setting("roboshard", choice("roboshard", "lerobot"))
-    device: Any = setting(None, _device)
+    device: Any = setting(None, parse_device)
     augment: Augment | None = setting(None, _augment)
 
     def __post_init__(self) -> None:

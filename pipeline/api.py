@@ -5,13 +5,13 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
-from pipeline.config import read_recipe
 from pipeline.outcome import Built, Estimate
 from pipeline.recipe import Recipe
 from roboshard import settings
 from roboshard.errors import ConfigError
 from roboshard.store import open_version
 from roboshard.training_config import parse_training_config
+from roboshard.yaml_file import read_flags
 
 Location = str | os.PathLike[str] | None
 
@@ -32,7 +32,7 @@ def build(
     `options` are the flags of `roboshard build`, with underscores: `image_size=(180, 320)`, `cameras=["wrist"]`,
     `episodes="0:10"`. They override the YAML file `config`. Running an interrupted build again finishes it.
     """
-    given = read_recipe(config) if config else {}
+    given = read_flags(config, ["source", "store", *settings.keys(Recipe)]) if config else {}
     for key, value in {"source": source, "store": store, **options}.items():
         if value is not None or key not in given:
             given[key] = value

@@ -3,11 +3,10 @@
 import argparse
 import os
 import sys
-from dataclasses import fields
 from typing import NoReturn
 
 from pipeline.api import build, build_datasets
-from pipeline.recipe import Recipe, flag
+from pipeline.recipe import Recipe
 from roboshard import cli
 from roboshard.training_config import is_training_config
 from roboshard.yaml_file import read_yaml
@@ -16,12 +15,7 @@ from roboshard.yaml_file import read_yaml
 def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", nargs="?", help="a dataset's folder or URL")
     parser.add_argument("store", metavar="STORE", nargs="?", help="the folder or URL to write to")
-    for setting in fields(Recipe):
-        shape, help = setting.metadata["shape"], setting.metadata["help"]
-        if shape is None:
-            parser.add_argument(flag(setting.name), action="store_const", const=True, help=help)
-        else:
-            parser.add_argument(flag(setting.name), metavar=shape, help=help)
+    cli.add_flags(parser, Recipe)
     parser.add_argument(
         "--config", metavar="FILE.yaml", help="a recipe, which flags override, or a training configuration"
     )

@@ -10,7 +10,7 @@ from roboshard.errors import ConfigError
 from roboshard.geometry import Size
 from roboshard.manifest import MAX_CHUNK, Codec, Resize
 from roboshard.normalization import METHODS, Method
-from roboshard.settings import Ranges
+from roboshard.settings import Ranges, flag, flagged, flagged_choice
 from roboshard.store import check_tag
 
 Names = tuple[str, ...]
@@ -23,15 +23,6 @@ _NEEDS = {
     "max_frames": "latents episode",
     "prompt": "text_encoder",
 }
-
-
-def _setting(default: Any, parse: settings.Parser[Any], shape: str | None, help: str) -> Any:
-    """`shape` shows the value's form in --help; a switch has none."""
-    return settings.setting(default, parse, shape=shape, help=help)
-
-
-def _choice(default: str | None, valid: Names, help: str) -> Any:
-    return _setting(default, settings.choice(*valid), "|".join(valid), help)
 
 
 def _image_size(name: str, value: Any) -> Size | str:
@@ -50,41 +41,43 @@ def _tag(name: str, value: Any) -> str:
 class Recipe:
     """None stands for a default that depends on the source or the preset."""
 
-    image_size: Size | Literal["native"] = _setting((224, 224), _image_size, "224|HxW|native", "the stored size")
-    resize: Resize = _choice("stretch", ("stretch", "pad", "crop"), "how to meet another aspect ratio")
-    codec: Codec = _choice("raw", tuple(CODECS), "how pictures are stored; jpeg is lossy")
-    cameras: Names | None = _setting(None, settings.names, "A,B", "in order, or none; default: every RGB camera")
-    action: Names | None = _setting(None, settings.names, "COL,COL", "the columns that are joined into the action")
-    state: Names | None = _setting(None, settings.names, "COL,COL", "the columns joined into the state, or none")
-    extra: Names = _setting((), settings.names, "COL,COL", "more numeric columns to keep in the tracks")
-    preset: str | None = _setting(None, settings.text, "NAME", "the usual choices for a known dataset, or none")
-    chunk: int = _setting(16, settings.integer(1, MAX_CHUNK), "16", "steps in an action chunk")
-    normalize: Method | None = _choice(None, METHODS, "default: mean_std, or the method of --stats-from")
-    stats_from: str | None = _setting(None, _reference, "REF", "apply this version's statistics")
-    episodes: Ranges | None = _setting(None, settings.ranges, "0:10,12", "take only these; 0:10 stops before 10")
-    exclude: Ranges | None = _setting(None, settings.ranges, "3,7", "leave these episodes out")
-    where: str | None = _setting(None, settings.text, "EXPR", "keep episodes where this SQL condition holds at a step")
-    val_ratio: float = _setting(0.05, settings.real(0, 1), "0.05", "the share of episodes to hold out")
-    val_episodes: Ranges | None = _setting(None, settings.ranges, "52:74", "hold out exactly these episodes")
-    on_bad_episode: str = _choice("fail", ("fail", "skip"), "list the bad episodes and stop, or go on without them")
-    allow_missing_video: bool = _setting(False, settings.boolean, None, "keep such episodes, with the picture masked")
-    shard_mb: float = _setting(512.0, settings.real(0.001, MAX_SHARD_MB), "512", "a shard's size before compression")
-    latents: str | None = _choice(None, ("clip", "episode"), "add a layer of Wan VAE latents")
-    vae: str | None = _setting(None, settings.text, "FILE_OR_HUB_ID", "the Wan 2.1 or 2.2 VAE's weights")
-    latent_size: Size | None = _setting(
+    image_size: Size | Literal["native"] = flagged((224, 224), _image_size, "224|HxW|native", "the stored size")
+    resize: Resize = flagged_choice("stretch", ("stretch", "pad", "crop"), "how to meet another aspect ratio")
+    codec: Codec = flagged_choice("raw", tuple(CODECS), "how pictures are stored; jpeg is lossy")
+    cameras: Names | None = flagged(None, settings.names, "A,B", "in order, or none; default: every RGB camera")
+    action: Names | None = flagged(None, settings.names, "COL,COL", "the columns that are joined into the action")
+    state: Names | None = flagged(None, settings.names, "COL,COL", "the columns joined into the state, or none")
+    extra: Names = flagged((), settings.names, "COL,COL", "more numeric columns to keep in the tracks")
+    preset: str | None = flagged(None, settings.text, "NAME", "the usual choices for a known dataset, or none")
+    chunk: int = flagged(16, settings.integer(1, MAX_CHUNK), "16", "steps in an action chunk")
+    normalize: Method | None = flagged_choice(None, METHODS, "default: mean_std, or the method of --stats-from")
+    stats_from: str | None = flagged(None, _reference, "REF", "apply this version's statistics")
+    episodes: Ranges | None = flagged(None, settings.ranges, "0:10,12", "take only these; 0:10 stops before 10")
+    exclude: Ranges | None = flagged(None, settings.ranges, "3,7", "leave these episodes out")
+    where: str | None = flagged(None, settings.text, "EXPR", "keep episodes where this SQL condition holds at a step")
+    val_ratio: float = flagged(0.05, settings.real(0, 1), "0.05", "the share of episodes to hold out")
+    val_episodes: Ranges | None = flagged(None, settings.ranges, "52:74", "hold out exactly these episodes")
+    on_bad_episode: str = flagged_choice(
+        "fail", ("fail", "skip"), "list the bad episodes and stop, or go on without them"
+    )
+    allow_missing_video: bool = flagged(False, settings.boolean, None, "keep such episodes, with the picture masked")
+    shard_mb: float = flagged(512.0, settings.real(0.001, MAX_SHARD_MB), "512", "a shard's size before compression")
+    latents: str | None = flagged_choice(None, ("clip", "episode"), "add a layer of Wan VAE latents")
+    vae: str | None = flagged(None, settings.text, "FILE_OR_HUB_ID", "the Wan 2.1 or 2.2 VAE's weights")
+    latent_size: Size | None = flagged(
         None, settings.picture_size, "HxW", "default: 480x832, or --image-size for clips"
     )
-    latent_cameras: Names | None = _setting(None, settings.names, "A,B", "default: those of --cameras")
-    latent_stride: int | None = _setting(None, settings.integer(1), "1", "steps from one clip to the next")
-    latent_tiling: bool = _setting(False, settings.boolean, None, "encode in tiles, for less memory")
-    max_frames: int | None = _setting(None, settings.integer(1), "N", "cut the episodes of an episode layer")
-    text_encoder: str | None = _setting(None, settings.text, "FILE_OR_HUB_ID", "embed instructions with this umT5")
-    prompt: str | None = _setting(None, settings.text, "TEXT", "embed this in place of the instructions")
-    no_frames: bool = _setting(False, settings.boolean, None, "write the layer alone")
-    tag: str = _setting("latest", _tag, "latest", "the tag to point at the new version")
-    dry_run: bool = _setting(False, settings.boolean, None, "estimate size and time, and write nothing")
-    workers: int | None = _setting(None, settings.integer(1, 100_000), "N", "tasks at a time; default: one a core")
-    ray: str | None = _setting(None, settings.text, "ADDRESS", "run on this Ray cluster; auto finds a running one")
+    latent_cameras: Names | None = flagged(None, settings.names, "A,B", "default: those of --cameras")
+    latent_stride: int | None = flagged(None, settings.integer(1), "1", "steps from one clip to the next")
+    latent_tiling: bool = flagged(False, settings.boolean, None, "encode in tiles, for less memory")
+    max_frames: int | None = flagged(None, settings.integer(1), "N", "cut the episodes of an episode layer")
+    text_encoder: str | None = flagged(None, settings.text, "FILE_OR_HUB_ID", "embed instructions with this umT5")
+    prompt: str | None = flagged(None, settings.text, "TEXT", "embed this in place of the instructions")
+    no_frames: bool = flagged(False, settings.boolean, None, "write the layer alone")
+    tag: str = flagged("latest", _tag, "latest", "the tag to point at the new version")
+    dry_run: bool = flagged(False, settings.boolean, None, "estimate size and time, and write nothing")
+    workers: int | None = flagged(None, settings.integer(1, 100_000), "N", "tasks at a time; default: one a core")
+    ray: str | None = flagged(None, settings.text, "ADDRESS", "run on this Ray cluster; auto finds a running one")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Recipe":
@@ -97,7 +90,3 @@ class Recipe:
             if getattr(recipe, key) and not (getattr(recipe, other) == value if value else getattr(recipe, other)):
                 raise ConfigError(f"{flag(key)} needs {flag(needed)}.")
         return recipe
-
-
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")

@@ -11,14 +11,14 @@ import numpy as np
 
 from pipeline.executors import Executor
 from pipeline.faults import Faults, SpotCheck, listing, refusal, spot_check
-from pipeline.recipe import Recipe, flag
+from pipeline.recipe import Recipe
 from pipeline.scan import Scanned, ScanTask, scan
 from pipeline.schema import Schema
 from pipeline.sources import BadEpisode, Episode, Source
 from pipeline.spool import Parked, Spool
 from roboshard.errors import ConfigError, SourceError
 from roboshard.progress import Progress
-from roboshard.settings import ranges
+from roboshard.settings import flag, ranges
 from roboshard.storage import FileInfo
 
 _MOST_IN_A_TASK = 512  # episodes

@@ -7,9 +7,9 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from roboshard.errors import ConfigError, RoboshardError, suggest
 
@@ -33,6 +33,18 @@ class Command:
         self.run(parsed)
 
 
+def add_flags(parser: argparse.ArgumentParser, settings: Any) -> None:
+    """A flag for each field of a dataclass of `flagged` settings. One that is not given comes out as None."""
+    for entry in fields(settings):
+        name, shape, help = "--" + entry.name.replace("_", "-"), entry.metadata["shape"], entry.metadata["help"]
+        if shape is None:
+            parser.add_argument(name, action="store_const", const=True, help=help)
+        elif entry.default is True:
+            parser.add_argument(name, nargs="?", const=True, metavar=shape, help=help)
+        else:
+            parser.add_argument(name, metavar=shape, help=help)
+
+
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
@@ -40,7 +52,7 @@ class _Lines(logging.Handler):
 
 
 def _usage(entries: metadata.EntryPoints) -> str:
-    lines = [f"  {entry.name:<10}{entry.load().summary}" for entry in sorted(entries, key=lambda entry: entry.name)]
+    lines = [f"  {entry.name:<15}{entry.load().summary}" for entry in sorted(entries, key=lambda entry: entry.name)]
     return "\n".join(("usage: roboshard COMMAND ...", "", *lines, "", "`roboshard COMMAND --help` lists its flags."))
 
 

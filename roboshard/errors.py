@@ -40,3 +40,8 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     listed = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
     near = difflib.get_close_matches(wrong, names, n=1)
     return (f"Did you mean {near[0]!r}? " if near else "") + f"Choose from: {listed}."
+
+
+def summary(error: BaseException) -> str:
+    """A library's error on one line, without the trace that obstore appends."""
+    return " ".join(str(error).split("Debug source")[0].split())[:500] or type(error).__name__

@@ -26,6 +26,19 @@ def setting(default: Any, parse: Parser[Any], **notes: Any) -> Any:
     return field(default=default, metadata={"parse": parse, **notes})
 
 
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def flagged(default: Any, parse: Parser[Any], shape: str | None, help: str) -> Any:
+    """A setting that is also a flag. `shape` shows the value's form in --help; a switch has none."""
+    return setting(default, parse, shape=shape, help=help)
+
+
+def flagged_choice(default: str | None, valid: tuple[str, ...], help: str) -> Any:
+    return flagged(default, choice(*valid), "|".join(valid), help)
+
+
 def keys(*classes: Any) -> list[str]:
     return [entry.name for cls in classes for entry in fields(cls)]
 

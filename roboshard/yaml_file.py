@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from roboshard.errors import ConfigError
+from roboshard.errors import ConfigError, suggest
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -58,3 +58,16 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         return inherited | own
 
     return dict(convert(root, 0))
+
+
+def read_flags(path: str | os.PathLike[str], known: list[str]) -> dict[str, Any]:
+    """A command's settings from a file. Keys may be spelled like flags."""
+    given: dict[str, Any] = {}
+    for spelling, value in read_yaml(path).items():
+        key = spelling.lstrip("-").replace("-", "_")
+        if key in given:
+            raise ConfigError(f"{path}: {key!r} is given twice.")
+        if key not in known:
+            raise ConfigError(f"{path}: There is no key {key!r}. {suggest(key, known)}")
+        given[key] = value
+    return given

@@ -8,10 +8,9 @@ from urllib.parse import unquote
 
 import huggingface_hub as hub
 
-from roboshard.errors import ConfigError, SourceError, StorageError
+from roboshard.errors import ConfigError, SourceError, StorageError, summary
 from roboshard.storage import FileInfo
 from roboshard.storage.remote import RemoteStorage
-from roboshard.storage.retry import summary
 
 T = TypeVar("T")
 

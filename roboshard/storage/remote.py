@@ -10,10 +10,10 @@ from typing import IO, Any, TypeVar
 
 from obstore import exceptions
 
-from roboshard.errors import ConfigError, NotFoundError, StorageError, StoreError, suggest
+from roboshard.errors import ConfigError, NotFoundError, StorageError, StoreError, suggest, summary
 from roboshard.storage.base import Draft, FileInfo, Storage
 from roboshard.storage.clients import SCHEMES, Client, connect
-from roboshard.storage.retry import default_deadline, retrying, summary
+from roboshard.storage.retry import default_deadline, retrying
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from obstore import exceptions
 
-from roboshard.errors import ConfigError, NotFoundError, StorageError
+from roboshard.errors import ConfigError, NotFoundError, StorageError, summary
 
 T = TypeVar("T")
 
@@ -24,10 +24,6 @@ def default_deadline() -> float:
     if not re.fullmatch(r"\d+\.?\d*", text):
         raise ConfigError(f"ROBOSHARD_DEADLINE is {text!r}; it must be a number of seconds.")
     return float(text)
-
-
-def summary(error: BaseException) -> str:
-    return " ".join(str(error).split("Debug source")[0].split())[:500] or type(error).__name__
 
 
 def raise_if_final(error: BaseException, url: str) -> None:

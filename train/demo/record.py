@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from roboshard.geometry import Pixels
 from train.tabletop import BLOCKS, CAMERAS, FPS, MAX_STEPS, SIDE, TabletopEnv
+from train.video_file import VideoFile
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
@@ -25,21 +24,6 @@ _COLUMNS: dict[str, tuple[str, list[str] | None]] = {
     "timestamp": ("float32", None),
     **dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), ("int64", None)),
 }
-
-
-class _Video:
-    def __init__(self, path: Path) -> None:
-        self._container = av.open(str(path), "w")
-        # One thread, so that the bytes, and with them the version id, do not depend on the number of cores.
-        self._stream = self._container.add_stream("libx264", FPS, {"crf": "16", "g": "2", "threads": "1"})
-        self._stream.width = self._stream.height = SIDE
-
-    def add(self, picture: Pixels) -> None:
-        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
-
-    def close(self) -> None:
-        self._container.mux(self._stream.encode())
-        self._container.close()
 
 
 def _play(env: TabletopEnv, seed: int) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -67,7 +51,7 @@ def record(root: Path, episodes: int, seed: int = 0) -> int:
     records = []
     with contextlib.ExitStack() as stack:
         paths = {c: _place(root, _VIDEO.format(video_key=key, chunk_index=0, file_index=0)) for c, key in _KEYS.items()}
-        videos = {camera: stack.enter_context(contextlib.closing(_Video(path))) for camera, path in paths.items()}
+        videos = {camera: stack.enter_context(VideoFile(path, FPS)) for camera, path in paths.items()}
         for episode in range(episodes):
             first = len(rows)
             for observation, row in _play(env, seed + episode):

@@ -1,0 +1,91 @@
+"""`roboshard train`, `eval` and `export-policy`. Each imports torch only when it runs."""
+
+import argparse
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from roboshard import cli, settings
+from train.config import TrainConfig
+from train.plan import make_plan
+
+if TYPE_CHECKING:
+    from train.trainer import Trained
+
+
+def declare_training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("refs", metavar="REF", nargs="*", help="STORE, STORE@tag or STORE@id-prefix")
+    parser.add_argument("--output", metavar="DIR", help="the run's folder")
+    parser.add_argument("--resume", metavar="RUN[@STEP]", help="go on from a checkpoint, by default the latest")
+    parser.add_argument("--config", metavar="FILE.yaml", help="any of these flags as keys, and refs; flags override it")
+    cli.add_flags(parser, TrainConfig)
+
+
+def conclude(trained: "Trained") -> None:
+    if not trained.finished:
+        print(f"Stopped at step {trained.step}. `--resume {trained.run}` goes on.", file=sys.stderr)
+        sys.exit(128 + signal.SIGTERM)  # a scheduler must not take it for finished
+    print(f"{trained.run}@{trained.step}")
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    plan = make_plan(vars(arguments) | {"refs": arguments.refs or None})
+    from train import world
+    from train.trainer import run_plan
+
+    if not world.is_launched() and (count := len(world.gpu_numbers(plan.config.gpus))) > 1:
+        flags = [f"{settings.flag(k)}={v}" for k, v in vars(arguments).items() if isinstance(v, str)]
+        switches = [settings.flag(key) for key, value in vars(arguments).items() if value is True]
+        sys.exit(world.launch(count, ["train", *plan.refs, *switches, *flags]))
+    conclude(run_plan(plan))
+
+
+def _declare_policy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder, RUN@STEP, or a checkpoint's folder")
+    parser.add_argument("--dataset", metavar="NAME", help="after a mixture, the dataset whose robot this is")
+
+
+def _declare_eval(parser: argparse.ArgumentParser) -> None:
+    _declare_policy(parser)
+    parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium environment; default: the demo's")
+    parser.add_argument("--episodes", metavar="N", default=100, help="default: 100")
+    parser.add_argument("--seed", metavar="N", help="of the first episode; default: 1000000")
+    parser.add_argument("--ensemble", metavar="DECAY", help="average every step's predictions; ACT's default is 0.01")
+    parser.add_argument("--action-steps", metavar="N", help="or play N actions of each chunk")
+    parser.add_argument("--device", help="default: cuda if there is one")
+    parser.add_argument("--video", metavar="FILE.mp4", type=Path, help="film the first ten episodes")
+    parser.add_argument("--json", action="store_true", help="print the score as JSON")
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    from train.evaluation import UNSEEN, evaluate
+    from train.inference import load_policy
+    from train.tabletop import ENV_ID
+
+    episodes = settings.integer(1)("--episodes", arguments.episodes)
+    seed = settings.integer(0)("--seed", arguments.seed or UNSEEN)
+    options = {key: getattr(arguments, key) for key in ("dataset", "device", "ensemble", "action_steps")}
+    score = evaluate(load_policy(arguments.run, **options), arguments.env or ENV_ID, episodes, seed, arguments.video)
+    print(json.dumps(asdict(score)) if arguments.json else f"success in {score}")
+
+
+def _declare_export(parser: argparse.ArgumentParser) -> None:
+    _declare_policy(parser)
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
+    parser.add_argument("--format", choices=("lerobot",), default="lerobot")
+    parser.add_argument("--instruction", metavar="TEXT", help="the one to build in, since LeRobot's ACT reads none")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from train.export import export_lerobot
+
+    export_lerobot(arguments.run, arguments.folder, arguments.dataset, arguments.instruction)
+    print(arguments.folder.absolute())
+
+
+TRAIN = cli.Command("Train a policy on one or more versions, and print RUN@STEP.", declare_training, _train)
+EVAL = cli.Command("Score a trained policy in a Gymnasium environment.", _declare_eval, _eval)
+EXPORT_POLICY = cli.Command("Write a trained ACT as a checkpoint that LeRobot loads.", _declare_export, _export)

@@ -1,0 +1,102 @@
+"""A run's loaders, and what a policy has to know of their batches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loaders import ShardLoader
+from loaders.permutation import derive_key, draw
+from roboshard.errors import ConfigError
+from roboshard.machine import cores
+from roboshard.store import open_version
+from train.plan import Plan, count_samples
+from train.policies.base import Batch, PolicySpec
+from train.policies.text import PRETRAINED
+from train.world import World
+
+_LEAST_EPOCH = 1 << 16  # the loader starts afresh at an epoch's end, so a small dataset is gone over many times in one
+
+
+def _seeds(key: int, positions: Any, device: torch.device) -> Tensor:
+    return torch.from_numpy(draw(key, positions, 1)[:, 0].view(np.int64)).to(device)
+
+
+class Data:
+    def __init__(self, plan: Plan, world: World) -> None:
+        config, self._world = plan.config, world
+        self._config, self._versions = config, [open_version(ref) for ref in plan.refs]
+        self.names = [version.name for version in self._versions]
+        refs = dict(zip(plan.refs, config.weights or (), strict=True))
+        options: dict[str, Any] = {
+            key: getattr(config, key) for key in ("seed", "chunk", "normalize", "relative", "cache_dir", "cache_limit")
+        }
+        options |= {"cameras": config.cameras, "layer": "clip" if config.needs_layer else None}
+        if config.observe == "latents":
+            options |= {"cameras": [], "latent_cameras": config.cameras}
+        options |= {"batch_size": config.batch_size, "num_workers": min(config.num_workers, cores()) or None}
+        options["device"] = world.device if world.device.type != "cpu" else None
+        size = ShardLoader(refs, **options).samples
+        epoch = size * -(-_LEAST_EPOCH // size)
+        self.loader = ShardLoader(refs, drop_last=True, samples_per_epoch=epoch, augment=config.augment, **options)
+        self.preprocessors = [self.loader.preprocessor(place) for place in range(len(refs))]
+        held_out = config.eval_freq and any(count_samples(version, "val") for version in self._versions)
+        self.validation = ShardLoader(refs, split="val", **options | {"num_workers": 1}) if held_out else None
+        self.seen = 0  # samples, on all ranks together
+
+    def close(self) -> None:
+        for loader in (self.loader, self.validation):
+            if loader:
+                loader.close()
+
+    def spec(self) -> PolicySpec:
+        config, first, state = self._config, self.preprocessors[0], self.loader.state_dict()
+        text_encoder = config.text_encoder
+        if text_encoder is None:
+            varied = len({text for version in self._versions for text in version.instructions()}) > 1
+            pretrained = (config.policy, config.size) == ("flow", "base")
+            text_encoder = PRETRAINED if pretrained else "words" if varied or config.policy == "flow" else "none"
+        batch = next(iter(self.loader))
+        self.loader.load_state_dict(state)
+        if text_encoder == "stored" and "prompt_emb" not in batch:
+            raise ConfigError("--text-encoder stored needs a clip layer that was built with --text-encoder.")
+        spec = PolicySpec(
+            config.policy,
+            config.size,
+            cameras=len(first.cameras),
+            image_size=first.image_size,
+            state_dim=first.state_dim,
+            action_dim=first.action_dim,
+            chunk=batch["action_chunk"].shape[1],
+            text_encoder=text_encoder,
+            prompt_dim=batch["prompt_emb"].shape[2] if text_encoder == "stored" else 0,
+            observe=config.observe,
+            predict_latents=config.predict_latents,
+        )
+        return replace(spec, latent_shape=tuple(batch["latent"].shape[1:])) if config.needs_layer else spec
+
+    def _positions(self, start: int, batch: Batch) -> Any:
+        return start + self._world.rank * self._config.batch_size + np.arange(len(batch["instruction"]))
+
+    def batches(self) -> Iterator[Batch]:
+        """Training batches without end."""
+        key = derive_key(self._config.seed, "train")
+        while True:
+            for batch in self.loader:
+                batch["seed"] = _seeds(key, self._positions(self.seen, batch), self._world.device)
+                self.seen += self._config.batch_size * self._world.size
+                yield batch
+
+    def held_out(self) -> Iterator[Batch]:
+        """The same samples with the same seeds every time, whatever the batch size and the number of ranks."""
+        assert self.validation
+        key, limit = derive_key(self._config.seed, "val"), self._config.eval_samples
+        self.validation.set_epoch(0)
+        starts = range(0, limit, self._config.batch_size * self._world.size)
+        for start, batch in zip(starts, self.validation, strict=False):
+            positions = self._positions(start, batch)
+            wanted = batch["sample_mask"] & torch.from_numpy(positions < limit).to(self._world.device)
+            yield batch | {"seed": _seeds(key, positions, self._world.device), "sample_mask": wanted}

@@ -1,0 +1,92 @@
+"""From what the user gave to what will be trained: pinned versions, settings, and a checkpoint to start from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from roboshard import settings
+from roboshard.errors import ConfigError
+from roboshard.manifest import SPLITS
+from roboshard.store import open_version
+from roboshard.version import Version
+from roboshard.yaml_file import read_flags
+from train.config import TrainConfig
+from train.runs import Run, find_run, read_record
+
+
+@dataclass(frozen=True)
+class Plan:
+    refs: tuple[str, ...]  # STORE@ID
+    config: TrainConfig
+    run: Run
+    origin: Run | None = None  # the run that is resumed, which may be `run` itself
+    step: int = 0  # of the origin's checkpoint; 0 without one
+
+    def check_output(self) -> None:
+        """Nothing that is in the folder may be lost."""
+        folder = self.run.folder
+        if self.origin and self.origin.folder.resolve() == folder.resolve():
+            if (last := max(self.run.steps(), default=0)) > self.step:
+                found = f"{folder} has a checkpoint at step {last}, after step {self.step}"
+                raise ConfigError(f"{found}. Give a new --output to branch from there.")
+        elif self.run.config.exists() or self.run.metrics.exists() or self.run.steps():
+            raise ConfigError(f"{folder} holds a run. Go on with `--resume {folder}`, or give another --output.")
+
+
+def count_samples(version: Version, split: str) -> int:
+    return int(version.episodes["length"][version.episodes["split"] == SPLITS.index(split)].sum())  # type: ignore[arg-type]
+
+
+def _open(refs: Any) -> list[Version]:
+    listed = refs if isinstance(refs, list | tuple) else [refs]
+    versions = [open_version(ref) for ref in listed]
+    settings.names("The list of datasets", [version.id for version in versions])
+    return versions
+
+
+def make_plan(given: Mapping[str, Any]) -> Plan:
+    """`given` has `refs`, `output`, `resume`, `config` and the settings. None stands for not given."""
+    known = ["refs", "output", "resume", *settings.keys(TrainConfig)]
+    settings.refuse_unknown("training setting", given, [*known, "config"])
+    options = read_flags(given["config"], known) if given.get("config") else {}
+    options |= {key: value for key, value in given.items() if value is not None and key != "config"}
+    refs, output, resume = (options.pop(key, None) for key in ("refs", "output", "resume"))
+    if isinstance(refs, Mapping):
+        refs, options = list(refs), {"weights": list(refs.values())} | options
+    output = output and settings.text("--output", output)
+    plan = _resumed(refs, output, settings.text("--resume", resume), options) if resume else _new(refs, output, options)
+    plan.check_output()
+    return plan
+
+
+def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
+    config = TrainConfig.parse(options)
+    if not refs or not output:
+        raise ConfigError("Give a REF and --output DIR, or --resume RUN.")
+    versions = _open(refs)
+    weights = config.weights or [float(count_samples(version, "train") or 1) for version in versions]
+    if len(weights) != len(versions):
+        raise ConfigError(f"--weights has {len(weights)} numbers for {len(versions)} datasets.")
+    files = ((key, getattr(config, key)) for key in ("backbone_weights", "text_encoder"))
+    absolute = {
+        key: os.path.abspath(name)
+        for key, name in files
+        if name not in (None, "none", "words", "stored") and os.path.exists(name)
+    }
+    config = replace(config, weights=weights, job_name=config.job_name or config.policy, **absolute)  # type: ignore[arg-type]
+    return Plan(tuple(map(str, versions)), config, Run(output))
+
+
+def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> Plan:
+    origin, step = find_run(resume)
+    record = read_record(origin.config, "refs", "settings")
+    config = TrainConfig.parse(record["settings"]).resumed(options)
+    pinned = [ref.rpartition("@")[2] for ref in record["refs"]]
+    versions = _open(refs or record["refs"])
+    if [version.id for version in versions] != pinned:
+        found = f"{origin.folder} trained on {', '.join(record['refs'])}, not on {', '.join(map(str, versions))}"
+        raise ConfigError(f"{found}. Leave out REF, or name those versions.")
+    if (step or 0) > config.steps:
+        raise ConfigError(f"The checkpoint is at step {step}, past --steps {config.steps}.")
+    return Plan(tuple(map(str, versions)), config, Run(output) if output else origin, origin, step or 0)

@@ -1,0 +1,110 @@
+"""A run's folder: its settings, versions, status and list of checkpoints. Needs no torch."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from roboshard.errors import ConfigError, suggest
+
+FORMAT = 1
+MAX_BYTES = 16 << 20
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    flush(draft)
+    draft.replace(path)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    replace_file(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n")
+
+
+def read_record(path: Path, *needed: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        record = dict(json.loads(path.read_bytes()))
+        if (number := record.pop("format")) <= FORMAT:
+            return record | {key: record[key] for key in needed}
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        found = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", error)
+        raise ConfigError(f"{path} cannot be read: {found}.") from None
+    raise ConfigError(f"{path} has format {number}, and this roboshard reads up to {FORMAT}. Upgrade roboshard.")
+
+
+class Run:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(folder):
+            raise ConfigError(f"A run is kept in a folder, and {folder} is a URL.")
+        self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
+        self.config = self.folder / "config.json"
+        self.metrics = self.folder / "metrics.jsonl"
+        self.status = self.folder / "status.json"
+        self.stop_request = self.folder / "stop"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Of its checkpoints, in order. One that is being written has another name."""
+        names = (path.name for path in (self.folder / "checkpoints").glob("*"))
+        return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{8,10}", name))
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Be the only writer. The lock ends with the process, however that ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / ".lock", "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"Another process is training in {self.folder}.") from None
+            except OSError:  # a file system without locks
+                pass
+            self.stop_request.unlink(missing_ok=True)
+            yield
+
+    def report(self, state: str, **details: Any) -> None:
+        write_record(self.status, {"state": state, "time": round(time.time()), **details})
+
+
+def find_run(reference: str | os.PathLike[str]) -> tuple[Run, int | None]:
+    """RUN[@STEP], with its latest step by default, or None before its first checkpoint."""
+    name = os.fspath(reference)
+    match = None if os.path.isdir(name) else re.fullmatch(r"(.+)@([0-9]{1,10}|latest)", name, re.DOTALL)
+    run = Run(match[1] if match else name)
+    if not run.config.is_file():
+        raise ConfigError(f"There is no run at {run.folder}: it has no config.json.")
+    steps = run.steps()
+    if not match or match[2] == "latest":
+        return run, max(steps, default=None)
+    if int(match[2]) not in steps:
+        raise ConfigError(f"{run.folder} has no checkpoint at step {match[2]}. {suggest('', map(str, steps))}")
+    return run, int(match[2])
+
+
+def find_checkpoint(reference: str | os.PathLike[str]) -> Path:
+    """The folder of RUN[@STEP]. A checkpoint's own folder, wherever it was copied, also names it."""
+    if Path(reference, "checkpoint.json").is_file():
+        return Path(reference)
+    run, step = find_run(reference)
+    if step is None:
+        raise ConfigError(f"{run.folder} has no checkpoint.")
+    return run.checkpoint(step)

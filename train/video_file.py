@@ -1,0 +1,37 @@
+"""Writing pictures to an H.264 file."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Self
+
+import av
+import numpy as np
+
+from roboshard.errors import ConfigError
+from roboshard.geometry import Pixels
+
+
+class VideoFile:
+    def __init__(self, path: Path, fps: float) -> None:
+        if path.suffix.lower() not in (".mp4", ".mkv", ".mov"):
+            raise ConfigError(f"{path} must end in .mp4, .mkv or .mov.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._container = av.open(str(path.absolute()), "w")
+        # One thread, so that the bytes, and with them a version id, do not depend on the number of cores.
+        options = {"crf": "16", "g": "2", "threads": "1"}
+        self._stream = self._container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        self._started = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def add(self, picture: Pixels) -> None:
+        even = np.pad(picture, [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)])  # as 4:2:0 needs
+        if not self._started:
+            self._stream.height, self._stream.width, self._started = *even.shape[:2], True
+        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
+
+    def __exit__(self, *_: object) -> None:
+        if self._started:
+            self._container.mux(self._stream.encode())
+        self._container.close()
