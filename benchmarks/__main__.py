@@ -19,6 +19,9 @@ BENCHMARKS = {
     "openx": "openx",
     "openx_memory": "openx",
     "latents": "openx",
+    "closed_loop": "closed_loop",
+    "real_data": "training",
+    "lerobot_train": "training",
 }
 
 

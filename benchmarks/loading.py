@@ -102,23 +102,25 @@ def peers():
 
 
 def step():
+    turn = 16  # steps; more than the loader reads ahead, so that its work falls on the steps that it feeds
+
     def seconds_a_step(batches, work):
         start = time.perf_counter()
-        for _ in islice(batches, 5):
+        for _ in islice(batches, turn):
             total = 0
             for number in range(work):
                 total += number * number
-        return (time.perf_counter() - start) / 5
+        return (time.perf_counter() - start) / turn
 
     data = two_cameras()
     with ShardLoader(data.ref, BATCH) as loader:
         epochs(loader)
         stream = (batch for _ in range(100) for batch in loader)
         work, rounds = 100_000, []
-        for _ in range(100):  # short turns, each sized anew to 20 ms, because a shared machine's speed drifts
-            before = seconds_a_step(range(5), work)
+        for _ in range(80):  # short turns, each sized anew to 20 ms, because a shared machine's speed drifts
+            before = seconds_a_step(range(turn), work)
             fed = seconds_a_step(stream, work)
-            rounds.append((fed, (before + seconds_a_step(range(5), work)) / 2))
+            rounds.append((fed, (before + seconds_a_step(range(turn), work)) / 2))
             work = round(work * 0.02 / rounds[-1][1])
     fed, alone = (sum(column) / len(column) for column in zip(*rounds[1:], strict=True))
     ours = f"{fed * 1e3:.2f} ms, {BATCH} samples at {data.sample_bytes / 1e3:.0f} kB"

@@ -26,6 +26,7 @@ Label = TypeVar("Label")
 
 _MEMORY = 256 << 20  # for batches that are read ahead, unless two are more
 _MOST_AHEAD = 64
+_GROUP = 8  # batches that are read ahead for a caller that does work with each
 _MOST_LENT = 4  # batches that a caller can hold before it gets copies
 _A_STEP = 0.005  # seconds; a caller that keeps a batch for longer is doing work with it
 _SMALL_BATCH = 1024  # its requests fit in a socket's buffer, so a helper can leave them there while it answers
@@ -53,8 +54,10 @@ class Prefetcher:
             batches=-(-self._ahead // helpers) if remote else int(batch_size > _SMALL_BATCH),
             spread=max(1, min(cores() // helpers, 4)) if compressed else 1,
         )
-        self._at_once = 1 if remote else max(1, min(self._ahead, _MEMORY // self._slot_bytes - self._ahead))
-        self._free = list(reversed(range(self._ahead + self._at_once + _MOST_LENT)))
+        fit = _MEMORY // self._slot_bytes
+        self._deep = max(self._ahead, 0 if remote else min(_GROUP, fit // 2, 2 * _SMALL_BATCH // batch_size))
+        self._at_once = 1 if remote else max(1, min(self._deep, fit - self._deep))
+        self._free = list(reversed(range(self._deep + self._at_once + _MOST_LENT)))
         self._lent: dict[int, weakref.ref[Bytes]] = {}
         self._asked: deque[tuple[Link, int]] = deque()
         with open(anonymous_file(len(self._free) * self._slot_bytes), "rb") as arena:
@@ -96,7 +99,7 @@ class Prefetcher:
 
         def top_up(at_ease: bool = False) -> None:
             """At ease, one helper does it all: two that start at once may take the trainer's core between them."""
-            while len(labels) < self._ahead and (entry := next(waiting, None)):
+            while len(labels) < (self._deep if away > _A_STEP else self._ahead) and (entry := next(waiting, None)):
                 link, slot = self._links[0] if at_ease else next(self._turns), self._free.pop()
                 labels.append(entry[0])
                 self._asked.append((link, slot))
@@ -123,11 +126,11 @@ class Prefetcher:
                         ready.append((labels.popleft(), convert(answer)))
                 del answer
                 if not failure:
-                    top_up(at_ease=len(ready) == self._ahead)
-                left = time.perf_counter()
+                    top_up(at_ease=len(ready) >= self._ahead)
+                left, given = time.perf_counter(), max(1, len(ready))
                 while ready:
                     yield ready.popleft()
-                away = time.perf_counter() - left
+                away = (time.perf_counter() - left) / given
                 if failure:
                     raise failure
         except GeneratorExit:

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import pipeline
+from benchmarks import peers
 from loaders import ShardLoader
 from roboshard.store import open_version
 from tests.recordings import shown
@@ -23,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared/data"
 LEROBOT = SHARED / "lerobot"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real test data, ../shared/data, is absent")
+needs_lerobot = pytest.mark.skipif(not peers.installed(), reason="LeRobot is not installed; `make peers` installs it")
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -125,3 +127,9 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def metrics(run, *keys):
+    """The lines of a run's metrics.jsonl, whole or as tuples of these keys."""
+    rows = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    return [tuple(map(row.get, keys)) for row in rows] if keys else rows

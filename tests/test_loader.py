@@ -220,17 +220,21 @@ time.sleep(60)
 
 
 def test_killing_the_trainer_leaves_no_process_or_shared_memory(arm):
-    before = set(os.listdir("/dev/shm"))
     with psutil.Popen([sys.executable, "-c", TRAINER, arm.ref], stdout=subprocess.PIPE) as trainer:
         fork = psutil.Process(int(trainer.stdout.readline()))
         own = [child for child in trainer.children() if child.pid != fork.pid]
+        maps = [
+            area for process in (trainer, *own) for area in Path(f"/proc/{process.pid}/maps").read_text().split("\n")
+        ]
+        shared = {area.split(maxsplit=5)[-1] for area in maps if " rw-s " in area}
         trainer.kill()
     try:
         assert len(own) == 2
         wait_until(lambda: all(map(has_ended, own)), 10)
     finally:
         fork.kill()
-    assert set(os.listdir("/dev/shm")) <= before
+    assert shared
+    assert not any(map(os.path.exists, shared))
 
 
 def test_reading_imports_none_of_the_pipelines_libraries(arm):

@@ -13,7 +13,8 @@ import pipeline
 from roboshard.store import open_version
 from tests import local_ray, rlds, wan
 from tests.recordings import Recording
-from tests.support import LEROBOT, ROOT, build, command, needs_shared, python, read_all, wait_until
+from tests.support import LEROBOT, ROOT, build, command, metrics, needs_shared, python, read_all, wait_until
+from train import fit
 
 DROID = LEROBOT / "droid-layout-v30"
 
@@ -71,6 +72,14 @@ def test_a_store_that_a_node_cannot_see_is_refused(cluster, arm_recording, tmp_p
     assert "cannot see the store /proc/self/cwd/store" in done.stderr
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "store/shards").exists()
+
+
+def test_the_training_job_on_two_ranks_matches_one_process(cluster, arm, tmp_path):
+    flags = ["--size=tiny", "--steps=4", "--log-freq=1", "--batch-size=4", "--num-workers=1", "--ranks=2"]
+    done = run(["ray", "job", "submit", "--", "jobs/train.py", arm.ref, "--output", tmp_path / "ray", *flags], cluster)
+    assert (done.returncode, f"{tmp_path}/ray@4" in done.stdout) == (0, True), done.stdout
+    fit(arm, tmp_path / "one", size="tiny", steps=4, log_freq=1, batch_size=8, num_workers=1)
+    np.testing.assert_allclose(*(metrics(tmp_path / name, "loss") for name in ("ray", "one")), rtol=1e-3)
 
 
 def test_jobs_are_executable():

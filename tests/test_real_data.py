@@ -13,12 +13,11 @@ from loaders import ShardDataset, ShardLoader
 from roboshard.cli import main
 from roboshard.store import open_version
 from tests import reference
-from tests.support import LEROBOT, ROOT, build, needs_shared, read_all
+from tests.support import LEROBOT, ROOT, build, needs_lerobot, needs_shared, read_all
 from train.demo.record import record
 
 SETS = ("barcode-image-v30", "barcode-v30", "cr5-v21", "droid-layout-v30", "g1-v30", "gr1-v20")
 FLAGS = Interpolation.BILINEAR | Interpolation.BITEXACT | Interpolation.ACCURATE_RND
-needs_lerobot = pytest.mark.skipif(not peers.installed(), reason="LeRobot is not installed; `make peers` installs it")
 
 
 @pytest.fixture

@@ -18,7 +18,8 @@ from roboshard.storage import open_storage
 from roboshard.store import open_version
 from tests import servers
 from tests.recordings import Recording
-from tests.support import assert_same, build, flip_byte, joined, python, read_all, rows_of, shard_paths
+from tests.support import assert_same, build, flip_byte, joined, metrics, python, read_all, rows_of, shard_paths
+from train import fit
 
 ARM = "s3://robots/stores/arm"
 RECIPE = {"val_episodes": 3, "shard_mb": 0.4, "extra": "force,success"}
@@ -273,3 +274,10 @@ def test_a_source_on_the_hub(arm, arm_recording, store, monkeypatch):
         for wrong, error in (("hf://lab/arm", ConfigError), ("hf://datasets/lab/other", SourceError)):
             with pytest.raises(error):
                 build(wrong, store)
+
+
+def test_a_run_streams_from_s3_and_has_the_losses_of_a_local_one(proxy, arm, tmp_path):
+    options = {"size": "tiny", "steps": 3, "log_freq": 1, "batch_size": 4, "num_workers": 1}
+    remote, local = (fit(ref, tmp_path / name, **options).run for name, ref in (("remote", ARM), ("local", arm)))
+    assert metrics(remote, "loss", "val_loss") == metrics(local, "loss", "val_loss")
+    assert len(proxy.gets("shards/")) >= 12

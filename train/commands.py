@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from dataclasses import asdict
@@ -40,7 +41,9 @@ def _train(arguments: argparse.Namespace) -> None:
         flags = [f"{settings.flag(k)}={v}" for k, v in vars(arguments).items() if isinstance(v, str)]
         switches = [settings.flag(key) for key, value in vars(arguments).items() if value is True]
         sys.exit(world.launch(count, ["train", *plan.refs, *switches, *flags]))
-    conclude(run_plan(plan))
+    trained = run_plan(plan)
+    if os.environ.get("RANK", "0") == "0":
+        conclude(trained)
 
 
 def _declare_policy(parser: argparse.ArgumentParser) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from loaders import ShardLoader
-from loaders.permutation import derive_key, draw
+from loaders.permutation import derive_key
 from roboshard.errors import ConfigError
 from roboshard.machine import cores
 from roboshard.store import open_version
@@ -19,10 +18,6 @@ from train.policies.text import PRETRAINED
 from train.world import World
 
 _LEAST_EPOCH = 1 << 16  # the loader starts afresh at an epoch's end, so a small dataset is gone over many times in one
-
-
-def _seeds(key: int, positions: Any, device: torch.device) -> Tensor:
-    return torch.from_numpy(draw(key, positions, 1)[:, 0].view(np.int64)).to(device)
 
 
 class Data:
@@ -44,7 +39,8 @@ class Data:
         self.loader = ShardLoader(refs, drop_last=True, samples_per_epoch=epoch, augment=config.augment, **options)
         self.preprocessors = [self.loader.preprocessor(place) for place in range(len(refs))]
         held_out = config.eval_freq and any(count_samples(version, "val") for version in self._versions)
-        self.validation = ShardLoader(refs, split="val", **options | {"num_workers": 1}) if held_out else None
+        options["num_workers"] = 1
+        self.validation = ShardLoader(refs, split="val", **options) if held_out else None
         self.seen = 0  # samples, on all ranks together
 
     def close(self) -> None:
@@ -78,25 +74,26 @@ class Data:
         )
         return replace(spec, latent_shape=tuple(batch["latent"].shape[1:])) if config.needs_layer else spec
 
-    def _positions(self, start: int, batch: Batch) -> Any:
-        return start + self._world.rank * self._config.batch_size + np.arange(len(batch["instruction"]))
+    def _seeds(self, start: int, batch: Batch) -> Tensor:
+        """This rank's part of the numbers that a step counts off from `start`."""
+        start += self._world.rank * self._config.batch_size
+        return torch.arange(start, start + len(batch["instruction"]), device=self._world.device)
 
     def batches(self) -> Iterator[Batch]:
         """Training batches without end."""
-        key = derive_key(self._config.seed, "train")
+        key = derive_key(self._config.seed, "train") >> 2
         while True:
             for batch in self.loader:
-                batch["seed"] = _seeds(key, self._positions(self.seen, batch), self._world.device)
+                batch["seed"] = self._seeds(key + self.seen, batch)
                 self.seen += self._config.batch_size * self._world.size
                 yield batch
 
     def held_out(self) -> Iterator[Batch]:
         """The same samples with the same seeds every time, whatever the batch size and the number of ranks."""
         assert self.validation
-        key, limit = derive_key(self._config.seed, "val"), self._config.eval_samples
+        key, limit = derive_key(self._config.seed, "val") >> 2, self._config.eval_samples
         self.validation.set_epoch(0)
         starts = range(0, limit, self._config.batch_size * self._world.size)
         for start, batch in zip(starts, self.validation, strict=False):
-            positions = self._positions(start, batch)
-            wanted = batch["sample_mask"] & torch.from_numpy(positions < limit).to(self._world.device)
-            yield batch | {"seed": _seeds(key, positions, self._world.device), "sample_mask": wanted}
+            seeds = self._seeds(key + start, batch)
+            yield batch | {"seed": seeds, "sample_mask": batch["sample_mask"] & (seeds < key + limit)}

@@ -79,10 +79,9 @@ def _write(folder: Path, act: Act, preprocessor: Preprocessor, instruction: str 
     for camera in cameras:
         for name, values in (("mean", vision.MEAN), ("std", vision.STD)):
             before[f"{camera}.{name}"] = torch.tensor(values)[:, None, None]
-    if state.width:
-        inputs[_STATE], scale = {"type": "STATE", "shape": [state.width]}, torch.tensor(state.vector("scale"))
-        before[f"{_STATE}.mean"] = torch.tensor(state.vector("offset"))
-        before[f"{_STATE}.std"] = (scale - _EPS).where(scale != 0, 1)
+    inputs[_STATE], scale = {"type": "STATE", "shape": [state.width]}, torch.tensor(state.vector("scale"))
+    before[f"{_STATE}.mean"] = torch.tensor(state.vector("offset"))
+    before[f"{_STATE}.std"] = (scale - _EPS).where(scale != 0, 1)
 
     def step(name: str, **config: Any) -> dict[str, Any]:
         return {"registry_name": f"{name}_processor", "config": config}
@@ -116,8 +115,8 @@ def _obstacle(checkpoint: Checkpoint, preprocessor: Preprocessor, instruction: s
         return f"This policy is {spec.policy}, and only act has a counterpart in LeRobot."
     if preprocessor.relative or spec.text_encoder == "stored":
         return "LeRobot's ACT has neither relative actions nor stored embeddings, and this policy was trained with one."
-    if not any(preprocessor.cameras.values()) or bool(spec.state_dim) != bool(preprocessor.state.width):
-        return "LeRobot's ACT needs a camera, and cannot do without a state that the policy was trained with."
+    if not any(preprocessor.cameras.values()) or not preprocessor.state.width:
+        return "LeRobot's ACT needs a camera and a state, and this dataset lacks one."
     if spec.text_encoder != "none" and instruction is None:
         return "This ACT reads an instruction, and LeRobot's takes none. Give --instruction TEXT to build one in."
     if spec.text_encoder == "none" and instruction is not None:

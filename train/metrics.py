@@ -36,7 +36,7 @@ class Metrics:
         self._file = open(run.metrics, "a")  # noqa: SIM115 - until `close`
         folder = run.folder / "tensorboard"
         resumed = folder.exists()
-        self._board: Any = SummaryWriter(folder, purge_step=step + 1 if resumed else None)  # type: ignore[no-untyped-call]
+        self._board: Any = SummaryWriter(folder, purge_step=step + 1 if resumed else None)
         for row in () if resumed else earlier:
             self._draw(row)
 

@@ -35,7 +35,7 @@ class Plan:
 
 
 def count_samples(version: Version, split: str) -> int:
-    return int(version.episodes["length"][version.episodes["split"] == SPLITS.index(split)].sum())  # type: ignore[arg-type]
+    return int(version.episodes["length"][version.episodes["split"] == SPLITS.index(split)].sum())
 
 
 def _open(refs: Any) -> list[Version]:
@@ -53,7 +53,8 @@ def make_plan(given: Mapping[str, Any]) -> Plan:
     options |= {key: value for key, value in given.items() if value is not None and key != "config"}
     refs, output, resume = (options.pop(key, None) for key in ("refs", "output", "resume"))
     if isinstance(refs, Mapping):
-        refs, options = list(refs), {"weights": list(refs.values())} | options
+        options = {"weights": list(refs.values())} | options
+        refs = list(refs)
     output = output and settings.text("--output", output)
     plan = _resumed(refs, output, settings.text("--resume", resume), options) if resume else _new(refs, output, options)
     plan.check_output()
@@ -74,7 +75,7 @@ def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
         for key, name in files
         if name not in (None, "none", "words", "stored") and os.path.exists(name)
     }
-    config = replace(config, weights=weights, job_name=config.job_name or config.policy, **absolute)  # type: ignore[arg-type]
+    config = replace(config, weights=weights, job_name=config.job_name or config.policy, **absolute)
     return Plan(tuple(map(str, versions)), config, Run(output))
 
 

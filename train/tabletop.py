@@ -1,6 +1,7 @@
 """A tiny tabletop task: pick up the block that the instruction names."""
 
 import string
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -12,6 +13,7 @@ from roboshard.geometry import Pixels
 
 Observation = dict[str, Any]
 Point = NDArray[np.float64]
+Shape = Callable[[Point, Point], Point]  # distances from its centre along x and y, to the distance from its edge
 
 ENV_ID = "roboshard/Tabletop-v0"
 FPS = 10
@@ -97,19 +99,25 @@ class TabletopEnv(gymnasium.Env[Observation, NDArray[np.float32]]):
     def _picture(self, centre: Point, view: float) -> Pixels:
         pixel = 2 * view / SIDE
         steps = (np.arange(SIDE) + 0.5) * pixel - view
-        x, y = centre[0] + steps[None, :], centre[1] - steps[:, None]
-        picture = np.full((SIDE, SIDE, 3), 70.0)
+        x, y = centre[0] + steps, centre[1] - steps
+        planes = np.full((3, SIDE, SIDE), 70, np.float32)
 
-        def paint(distance: Point, colour: tuple[int, int, int]) -> None:
+        def paint(place: Point, extent: float, distance: Shape, colour: tuple[int, int, int]) -> None:
             """Fill where the distance is negative. Soft edges show a place more finely than whole pixels do."""
-            picture[...] += np.clip(0.5 - distance / pixel, 0, 1)[..., None] * (colour - picture)
+            across, down = abs(x - place[0]), abs(y - place[1])
+            columns, rows = ((side < extent + pixel).nonzero()[0] for side in (across, down))
+            if len(columns) and len(rows):
+                box = slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+                cover = 0.5 - distance(across[box[1]], down[box[0], None]) / pixel
+                part = planes[:, *box]
+                part += cover.clip(0, 1).astype(np.float32) * (np.array(colour, np.float32)[:, None, None] - part)
 
-        paint(np.maximum(abs(x), abs(y)) - 1.0, (215, 200, 170))
+        paint(np.zeros(2), 1.0, lambda a, b: np.maximum(a, b) - 1.0, (215, 200, 170))
         for place, colour in zip(self._blocks, BLOCKS.values(), strict=True):
-            paint(np.maximum(abs(x - place[0]), abs(y - place[1])) - _HALF_BLOCK, colour)
-        from_gripper = np.hypot(x - self._gripper[0], y - self._gripper[1])
-        paint(abs(from_gripper - (0.06 if self._closed else 0.16)) - 0.02, (25, 25, 25))
-        return np.round(picture).astype(np.uint8)
+            paint(place, _HALF_BLOCK, lambda a, b: np.maximum(a, b) - _HALF_BLOCK, colour)
+        radius = 0.06 if self._closed else 0.16
+        paint(self._gripper, radius + 0.02, lambda a, b: abs(np.hypot(a, b) - radius) - 0.02, (25, 25, 25))
+        return np.stack(list((planes + 0.5).astype(np.uint8)), -1)
 
 
 gymnasium.register(ENV_ID, "train.tabletop:TabletopEnv", max_episode_steps=MAX_STEPS)

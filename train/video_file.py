@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Self
 
 import av
-import numpy as np
 
 from roboshard.errors import ConfigError
-from roboshard.geometry import Pixels
+from roboshard.geometry import Pixels, centre
 
 
 class VideoFile:
@@ -26,7 +25,7 @@ class VideoFile:
         return self
 
     def add(self, picture: Pixels) -> None:
-        even = np.pad(picture, [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)])  # as 4:2:0 needs
+        even = centre(picture, (picture.shape[0] + 1 & ~1, picture.shape[1] + 1 & ~1))  # as 4:2:0 needs
         if not self._started:
             self._stream.height, self._stream.width, self._started = *even.shape[:2], True
         self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))

@@ -13,10 +13,13 @@ def installed():
     return (PYTHON.parents[1] / "installed").exists()
 
 
+def environment(cache):
+    return os.environ | _OFFLINE | {"HF_HOME": str(cache), "WANDB_MODE": "disabled"}
+
+
 def run(*arguments, cache):
     """The last line that the peers' Python prints."""
-    environment = os.environ | _OFFLINE | {"HF_HOME": str(cache), "WANDB_MODE": "disabled"}
-    done = subprocess.run([PYTHON, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    done = subprocess.run([PYTHON, *map(str, arguments)], env=environment(cache), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-3000:])
     return (done.stdout.splitlines() or [""])[-1]

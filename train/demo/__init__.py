@@ -1,1 +1,1 @@
-"""`roboshard demo`: from a simulated robot to streamed batches, with no download."""
+"""`roboshard demo`: from a simulated robot to a trained policy, with no download."""

@@ -4,29 +4,36 @@ import argparse
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 from roboshard import settings
 from roboshard.cli import Command
 from roboshard.errors import ConfigError, RoboshardError
 from roboshard.progress import format_bytes
+from train.commands import conclude
 
 _MARKER = ".roboshard-demo"
 _STREAM_SECONDS = 2.0
+_SCORED = 50  # episodes
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", default="roboshard-demo", metavar="DIR", help="default: roboshard-demo")
-    parser.add_argument("--episodes", default=200, metavar="N", help="default: 200")
+    parser.add_argument("--episodes", default=600, metavar="N", help="to record; default: 600")
+    parser.add_argument("--steps", default=1400, metavar="N", help="to train for; default: 1400")
 
 
 def _run(arguments: argparse.Namespace) -> None:
     from loaders import ShardLoader
+    from train import fit, load_policy
     from train.demo.record import record
+    from train.evaluation import evaluate
 
     episodes = settings.integer(1, 100_000)("--episodes", arguments.episodes)
+    updates = settings.integer(1)("--steps", arguments.steps)
     folder = Path(arguments.output).absolute()
-    source, store = folder / "lerobot", folder / "tabletop"
+    source, store, runs = folder / "lerobot", folder / "tabletop", folder / "runs"
     if source.exists() and not (folder / _MARKER).exists():
         raise ConfigError(f"{source} exists, and the demo did not make it. Choose another --output.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +58,14 @@ def _run(arguments: argparse.Namespace) -> None:
             samples += sum(len(batch["image"]) for batch in loader)
         rate = samples / (time.perf_counter() - start)
     print(f"streamed  {rate:,.0f} samples/s, {format_bytes(rate * picture_bytes)}/s of pictures, shuffled and checked")
-    print(f"version   {ref}")
+    print(f"version   {ref}", flush=True)
+
+    start, run = time.perf_counter(), next(path for n in count(1) if not (path := runs / f"act-{n}").exists())
+    trained = fit(ref, run, policy="act", size="tiny", steps=updates, log_freq=200, eval_samples=256)
+    if not trained.finished:
+        conclude(trained)
+    print(f"trained   a tiny ACT for {updates:,} steps in {time.perf_counter() - start:.0f} s, into {run}", flush=True)
+    print(f"scored    {evaluate(load_policy(run), episodes=min(_SCORED, episodes))}, from starts that it never saw")
 
 
-DEMO = Command("Record a small simulated dataset, shard it and stream it.", _declare, _run)
+DEMO = Command("Record a small simulated dataset, shard it, stream it, and train and score a policy.", _declare, _run)

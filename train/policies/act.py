@@ -13,7 +13,7 @@ from train.policies import noise
 from train.policies.base import Batch, Losses, Policy, PolicySpec, masked_mean, real_actions
 from train.policies.positions import grid_code, sinusoid
 from train.policies.text import Instructions
-from train.policies.vision import Backbone
+from train.policies.vision import Backbone, calm
 
 LATENT = 32
 KL_WEIGHT = 10.0
@@ -79,8 +79,7 @@ class _Language(nn.Module):
         super().__init__()
         self.instructions = Instructions(spec, width)
         self.head = nn.Linear(width, width + 2 * stem_width)
-        nn.init.zeros_(self.head.weight)  # so that a pretrained backbone starts undisturbed
-        nn.init.zeros_(self.head.bias)
+        calm(self.head, spec.size)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What is added to the latent's token, and the backbone's `film`."""

@@ -10,7 +10,7 @@ Memory = list[tuple[Tensor, Tensor]]  # each block's keys and values for the obs
 
 
 def _by_head(tokens: Tensor, heads: int) -> Tensor:
-    return tokens.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(tokens, -1, (heads, -1)).transpose(1, 2)
 
 
 class Block(nn.Module):

@@ -11,7 +11,7 @@ from train.policies.base import Batch, Losses, Policy, PolicySpec, masked_mean, 
 from train.policies.expert import Block, Expert
 from train.policies.positions import grid_code
 from train.policies.text import Instructions
-from train.policies.vision import Backbone
+from train.policies.vision import Backbone, calm
 
 STEPS = 10  # of Euler's method, from noise to a chunk
 PATCH = 2  # latents along each side of a token, as in Wan's own transformer
@@ -66,8 +66,7 @@ class Flow(Policy):
         self.backbone = Backbone(spec.size) if spec.cameras and spec.observe == "pixels" else None
         if self.backbone and self.instructions:
             self.film = nn.Linear(width, 2 * self.backbone.stem_width)
-            nn.init.zeros_(self.film.weight)
-            nn.init.zeros_(self.film.bias)
+            calm(self.film, spec.size)
         cameras, channels, frames, *sides = spec.latent_shape or (0, 0, 0, 0, 0)
         self._grid = (-(-sides[0] // PATCH), -(-sides[1] // PATCH))
         if self.backbone or spec.observe == "latents":
@@ -102,7 +101,7 @@ class Flow(Policy):
         elif self.spec.observe == "latents":
             cells, grid, real = _patches(batch["latent"][:, :, :, :1])[:, 0], self._grid, batch["latent_mask"]
         if self.backbone or self.spec.observe == "latents":
-            places = self.camera_places.weight[:, None] + grid_code(*grid, state.shape[-1], state.device)
+            places = self.camera_places.weight[:, None] + grid_code(grid[0], grid[1], state.shape[-1], state.device)
             parts.append((self.cells(cells) + places).flatten(1, 2))
             present.append(real.repeat_interleave(cells.shape[2], 1))
         tokens, visible = torch.cat(parts, 1), torch.cat(present, 1)
@@ -142,5 +141,5 @@ class Flow(Policy):
         assert self.spec.latent_shape
         cameras, _, frames, height, width = self.spec.latent_shape
         tokens = self._future(batch).sample(batch["seed"], *self._observe(batch))
-        cells = tokens.unflatten(1, (frames - 1, cameras, *self._grid)).movedim(-1, 3)
+        cells = torch.unflatten(tokens, 1, (frames - 1, cameras, *self._grid)).movedim(-1, 3)
         return functional.pixel_shuffle(cells, PATCH)[..., :height, :width].permute(0, 2, 3, 1, 4, 5)

@@ -20,7 +20,7 @@ def uniform(seeds: Tensor, stream: int, *shape: int) -> Tensor:
     words = seeds[:, None] + counters * _GOLDEN
     words = (words ^ _top(words, 34)) * _FIRST
     words = (words ^ _top(words, 37)) * _SECOND
-    return ((_top(words, _BITS).float() + 0.5) / 2**_BITS).reshape(len(seeds), *shape)
+    return (_top(words, _BITS).float() + 0.5).div(2**_BITS).reshape(len(seeds), *shape)
 
 
 def normal(seeds: Tensor, stream: int, *shape: int) -> Tensor:

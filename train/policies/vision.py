@@ -32,6 +32,13 @@ def _convolve(features: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Ten
     return functional.conv2d(features, conv.weight * scale[:, None, None, None], shift, conv.stride, conv.padding)
 
 
+def calm(film: nn.Linear, size: str) -> None:
+    """A pretrained backbone must start undisturbed. A new one learns sooner if instructions matter from the start."""
+    if size == "base":
+        nn.init.zeros_(film.weight)
+        nn.init.zeros_(film.bias)
+
+
 class Backbone(nn.Module):
     """Its weights have torchvision's names. Tiny is a quarter as wide, with one block in each stage.
 

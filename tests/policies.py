@@ -1,0 +1,47 @@
+"""Policies that show what the trainer does."""
+
+import os
+import random
+import signal
+
+import numpy as np
+import torch
+
+from examples.own_policy import Perceptron
+from train import Policy
+
+
+class Restless(Perceptron):
+    """It draws from every generator, and sends itself the signal in SIGNAL_AT, as NAME:STEP."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.calls = torch.nn.Buffer(torch.zeros((), dtype=torch.int64))
+
+    def loss(self, batch):
+        self.calls += self.training
+        name, _, step = os.environ.get("SIGNAL_AT", ":0").partition(":")
+        if self.training and self.calls == int(step) and os.environ.get("RANK", "1") == "1":
+            os.kill(os.getpid(), signal.Signals[name])
+        return {"loss": super().loss(batch)["loss"] * (1 + self.training * (random.random() + np.random.random()))}
+
+
+class Fragile(Perceptron):
+    def loss(self, batch):
+        return {"loss": super().loss(batch)["loss"] / ((batch["episode_index"] != 4) | (batch["frame_index"] != 7))}
+
+
+class Counting(Policy):
+    """Its normalized action for step k of a chunk is k, plus the first value of the normalized state."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.unused = torch.nn.Parameter(torch.zeros(()))
+
+    def predict(self, batch):
+        return (torch.arange(self.spec.chunk)[:, None] + batch["state"][:, None, :1]).expand(
+            -1, -1, self.spec.action_dim
+        )
+
+    def loss(self, batch):
+        return {"loss": batch["frame_index"] + 0 * self.unused, "second": batch["dataset_index"].float()}
