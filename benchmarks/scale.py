@@ -57,7 +57,7 @@ def synthetic():
         index=write_table(version.storage, index.dtype, (copies * data.samples,), rows()),
         episodes=write_table(version.storage, table.dtype, table.shape, [table]),
     )
-    Store(data.store).publish(manifest, {}, "synthetic")
+    Store(data.store).publish(manifest.to_bytes(), {}, "synthetic")
     return data.store, copies * data.samples, manifest.index.data.size
 
 

@@ -9,7 +9,7 @@ import os
 import sys
 
 import pipeline
-from pipeline.export import export_wan
+from pipeline.exports.wan import export_wan
 from roboshard import cli
 
 

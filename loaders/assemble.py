@@ -92,13 +92,13 @@ class _Share:
         self.places = np.flatnonzero(request.datasets == dataset)
         self._mirrored = None if request.mirrored is None else request.mirrored[self.places]
         self._rows = self._view.selection.rows(request.samples[self.places])
-        self._entries = entries = self._view.version.index.take(self._rows)
+        self._entries = entries = self._view.version.entries(self._rows)
         self._numbers = _sectors(len(entries), int(entries["length"][:, -1].max()))
         steps = self.places  # of `memory`
         if history := mixture.history:
             first = self._view.bounds(self._rows)[0]
             self._past, self._past_is_pad = chunking.past(self._rows, first, history, self._view.stride)
-            entries = np.concatenate([entries, self._view.version.index.take(self._past.ravel())])
+            entries = np.concatenate([entries, self._view.version.entries(self._past.ravel())])
             earlier = len(request.samples) + self.places[:, None] * history + np.arange(history)
             steps = np.concatenate([steps, earlier.ravel()])
         self._cameras = mixture.cameras[dataset]

@@ -8,15 +8,13 @@ from typing import Any, Generic, TypeVar
 from roboshard import settings
 from roboshard.errors import ConfigError
 from roboshard.manifest import MAX_CHUNK, MAX_WIDTH, SPLITS
-from roboshard.normalization import METHODS, Method
+from roboshard.normalization import IDLE, METHODS, Method
 from roboshard.settings import Parser, Ranges, boolean, choice, integer, real, setting
 
 T = TypeVar("T")
 
 Adapter = Callable[[Any, str], Any]  # (vector, dataset name) -> vector
 Dimensions = tuple[int | str, ...]  # by position or by name
-
-IDLE = 0.01  # standard deviations a step
 
 
 @dataclass(frozen=True)

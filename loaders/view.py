@@ -88,9 +88,16 @@ class View:
     def option(self, values: PerDataset[T] | None) -> T | None:
         return values.get(*self.aliases) if values else None
 
+    @cached_property
+    def _starts(self) -> Ints:
+        return np.ascontiguousarray(self.version.episodes["start"])
+
+    def _episodes(self, rows: Ints) -> Ints:
+        return self._starts.searchsorted(rows, side="right") - 1
+
     def bounds(self, rows: Ints) -> tuple[Ints, Ints]:
         """The first and last row of each row's episode."""
-        episodes = self.version.episodes[self.version.index.take(rows)["episode"]]
+        episodes = self.version.episodes[self._episodes(rows)]
         return episodes["start"], episodes["start"] + episodes["length"] - 1
 
     @cached_property
@@ -100,7 +107,7 @@ class View:
 
     def records(self, rows: Ints) -> Ints:
         """The rows of the layer's index for these steps, each of which starts a record."""
-        episodes = self.version.index.take(rows)["episode"]
+        episodes = self._episodes(rows)
         within = rows - self.version.episodes["start"][episodes]
         return np.asarray(self._first_records[episodes] + within // ((self.layer and self.layer.stride) or 1))
 

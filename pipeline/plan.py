@@ -97,7 +97,7 @@ def make_plan(
         )
     widths = dict(episodes[0].widths)
     state, action = (
-        _statistics(track, _names(schema.vectors[track], widths, description), training, spool, recipe, pinned)
+        _statistics(track, dimension_names(schema.vectors[track], widths, description), training, spool, recipe, pinned)
         for track in ("state", "action")
     )
     exempt = [name in schema.unnormalized for name in schema.vectors["action"] for _ in range(widths[name])]
@@ -132,12 +132,13 @@ def pack_shards(
     return [PlannedShard(SPLITS[key[0]], pieces) for key in sorted(groups) for pieces in pack(groups[key], limit)]
 
 
-def _names(columns: tuple[str, ...], widths: dict[str, int], description: Description) -> list[str]:
+def dimension_names(columns: tuple[str, ...], widths: dict[str, int], description: Description) -> list[str]:
     names: list[str] = []
     for name in columns:
         width, column = widths[name], description.columns.get(name)
         if column and column.width not in (None, width):
-            _log.warning("%s is declared with %d values and has %d. All are kept.", name, column.width, width)
+            found = f"{name} is declared with {column.width} values and has {width}"
+            _log.warning("%s. All are kept.", found, extra={"kind": "declared width"})
         if column and len(column.names) == width:
             names += column.names
         else:

@@ -22,6 +22,7 @@ from pipeline.sources import open_source
 from pipeline.spool import Spool
 from pipeline.survey import survey
 from pipeline.writer import write_shard
+from roboshard.leases import Lease
 from roboshard.manifest import Layer
 from roboshard.progress import format_bytes
 from roboshard.storage import LocalStorage
@@ -38,8 +39,7 @@ def run_build(
     pinned = open_version(recipe.stats_from) if recipe.stats_from else None
     with contextlib.ExitStack() as stack:
         if isinstance(storage, LocalStorage) and not recipe.dry_run:
-            storage.sweep()
-            stack.callback(storage.sweep)
+            storage.sweep()  # before the spool needs room
         source = open_source(source_location)
         description = source.describe()
         schema = resolve(recipe, description)
@@ -48,7 +48,9 @@ def run_build(
             from pipeline.latents.layer import LayerBuilder  # torch takes seconds to import
 
             layering = LayerBuilder.open(recipe, schema)
-        executor.check_access(source.storage, None if recipe.dry_run else storage)
+        # The lease is also what Ray's nodes look for. Without them it can wait, so a refused build leaves no folder.
+        lease, early = Lease(storage, "write"), bool(recipe.ray) and not recipe.dry_run
+        executor.check_access(source.storage, stack.enter_context(lease) if early else None)
         spool = Spool(stack.enter_context((tempfile.TemporaryFile if recipe.dry_run else storage.scratch)()))
         episodes, faults = survey(source, schema, recipe, executor, spool, shown)
         plan = make_plan(
@@ -58,6 +60,9 @@ def run_build(
         if recipe.dry_run:
             layer_bytes = layering.bytes(layer_plan, layer_plan.shards) if layering and layer_plan else 0
             return replace(estimate(source, plan, executor.slots), layer_bytes=layer_bytes)
+        if not early:
+            stack.enter_context(lease)
+        stack.callback(lease.sweep)
         sharder = Sharder(source, storage, executor, spool, recipe.on_bad_episode == "skip", shown)
 
         def write_frames(plan: Plan) -> tuple[Plan, list[Made]]:
@@ -72,12 +77,13 @@ def run_build(
                 plan, made = write_frames(plan.without(layer_plan.faults))
         manifest = replace(write_objects(storage, description, schema, recipe, plan, made, spool), layers=layers)
         made += encoded
+        skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
+        provenance = _provenance() | {"source": source.storage.location, "stats_from": pinned and str(pinned)}
+        lease.check()
+        id = store.publish(manifest.to_bytes(), provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
 
-    skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
     for number, fault in skipped.items():
         _log.warning("Skipped episode %d: %s.", number, fault)
-    provenance = _provenance() | {"source": source.storage.location, "stats_from": pinned and str(pinned)}
-    id = store.publish(manifest, provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
     samples, size = sum(e.length for e in plan.episodes.values()), sum(entry.shard.size for entry in made)
     reused = sum(entry.reused for entry in made)
     counts = f"{samples:,} samples from {len(plan.episodes):,} episodes, {format_bytes(size)}"
@@ -92,4 +98,4 @@ def _provenance() -> dict[str, Any]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             libraries[name] = metadata.version(name)
     created = datetime.now(UTC).isoformat(timespec="milliseconds")
-    return {"format": 1, "created": created, "host": platform.node(), "libraries": libraries}
+    return {"created": created, "host": platform.node(), "libraries": libraries}

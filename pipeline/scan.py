@@ -11,9 +11,8 @@ from pipeline.schema import Schema
 from pipeline.sources import BadEpisode, Episode, Source
 from roboshard.manifest import MAX_WIDTH
 from roboshard.npy import Array
+from roboshard.sample import MAX_INSTRUCTION
 from roboshard.storage import FileInfo
-
-MAX_INSTRUCTION = 16_384  # characters
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ def _usable(source: Description) -> list[CameraInfo]:
     for camera in source.cameras:
         if camera.is_depth or not camera.has_files:
             why = "holds depth" if camera.is_depth else "is declared but has no files"
-            _log.warning("The camera %s %s, so it is left out.", camera.key, why)
+            _log.warning("The camera %s %s, so it is left out.", camera.key, why, extra={"kind": "unused camera"})
     return [camera for camera in colour if camera.has_files]
 
 

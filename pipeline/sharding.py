@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import receipts
 from pipeline.executors import Executor
 from pipeline.faults import Faults, listing, refusal
 from pipeline.packing import Piece
 from pipeline.plan import Plan, PlannedShard
-from pipeline.receipts import Receipt
 from pipeline.sources import BadEpisode, Source
 from pipeline.spool import Parked, Spool
 from pipeline.writer import ShardTask, Stretch
+from roboshard import damage, receipts
 from roboshard.errors import SourceError
 from roboshard.manifest import Shard
 from roboshard.progress import Progress
+from roboshard.receipts import Receipt
 from roboshard.storage import Storage
 
 TaskMaker = Callable[[Plan, PlannedShard, int], ShardTask]  # the last is the number of threads
@@ -52,15 +52,17 @@ class Sharder:
     ) -> tuple[Plan, list[Made]]:
         """Every shard of the plan, and the plan less the episodes that could not be decoded."""
         made: dict[str, Made] = {}
+        damaged = damage.marked(self.storage)
         while True:
             keys = [task(plan, shard, 1).key for shard in plan.shards]
             faults: Faults = {}
-            self._recall([key for key in keys if key not in made], made, faults)
+            self._recall([key for key in keys if key not in made], damaged, made, faults)
             if not faults:
                 todo = {key: shard for key, shard in zip(keys, plan.shards, strict=True) if key not in made}
                 check_room(list(todo.values()))
                 self._write(todo, partial(task, plan), work, made, faults)
             if not faults:
+                damage.unmark(self.storage, damaged & {entry.shard.path for entry in made.values()})
                 return plan, [made[key] for key in keys]
             if not self.skip_bad:
                 raise refusal(faults)
@@ -90,9 +92,9 @@ class Sharder:
         # One reason for all: an episode that spans shards can fail in several ways, and in any order.
         faults.update({number: BadEpisode("frames cannot be read", found) for number, found in receipt.faults.items()})
 
-    def _recall(self, keys: list[str], made: dict[str, Made], faults: Faults) -> None:
+    def _recall(self, keys: list[str], damaged: set[str], made: dict[str, Made], faults: Faults) -> None:
         kept = {file.path.rpartition("/")[2] for file in self.storage.list(receipts.FOLDER)}
-        sizes = {file.path: file.size for file in self.storage.list("shards")}
+        sizes = {file.path: file.size for file in self.storage.list("shards") if file.path not in damaged}
         keys = [key for key in keys if key in kept]
         with ThreadPoolExecutor(16) as pool:
             for key, receipt in zip(keys, pool.map(lambda key: Receipt.load(self.storage, key), keys), strict=True):

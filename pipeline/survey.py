@@ -66,10 +66,15 @@ def _batches(episodes: list[Episode], slots: int) -> list[list[Episode]]:
     return batches
 
 
-def survey(
-    source: Source, schema: Schema, recipe: Recipe, executor: Executor, spool: Spool, shown: bool
-) -> tuple[list[Kept], Faults]:
-    """The good episodes by number, and the bad ones if the recipe skips them."""
+@dataclass(frozen=True)
+class Findings:
+    count: int  # of the episodes that were chosen, some of which a filter may have left out
+    kept: list[Kept]  # by number
+    faults: Faults
+    warnings: dict[str, dict[int, str]]  # by kind and episode
+
+
+def scan_all(source: Source, schema: Schema, recipe: Recipe, executor: Executor, spool: Spool, shown: bool) -> Findings:
     episodes = _choose(source.episodes(schema.keys), recipe)
     batches = _batches(episodes, executor.slots)
     kept: list[Kept] = []
@@ -85,18 +90,28 @@ def survey(
                     for kind, text in result.warnings.items():
                         warnings[kind][episode.number] = text
             progress.advance(len(results))
-    for texts in warnings.values():
+    kept = _same_widths(sorted(kept, key=lambda episode: episode.source.number), faults)
+    return Findings(len(episodes), kept, faults, warnings)
+
+
+def survey(
+    source: Source, schema: Schema, recipe: Recipe, executor: Executor, spool: Spool, shown: bool
+) -> tuple[list[Kept], Faults]:
+    """The good episodes by number, and the bad ones if the recipe skips them."""
+    found = scan_all(source, schema, recipe, executor, spool, shown)
+    kept, faults = found.kept, found.faults
+    for texts in found.warnings.values():
         more = f" (and {len(texts) - 1:,} more like it)" if len(texts) > 1 else ""
         _log.warning("Episode %d%s: %s.", min(texts), more, texts[min(texts)])
-    kept = _same_widths(sorted(kept, key=lambda episode: episode.source.number), faults)
     if faults and recipe.on_bad_episode == "fail":
-        raise refusal(faults | _spot_check(source, kept, executor))
+        # The build fails anyway, so make its list of bad episodes as full as a quick look can.
+        raise refusal(faults | spot_check_all(source, kept, executor))
     if not kept and faults:
         raise SourceError(f"No usable episode is left:\n{listing(faults)}")
     if not kept:
         raise ConfigError("No episode is left. Loosen --episodes, --exclude, --where or --preset.")
-    if filtered := len(episodes) - len(kept) - len(faults):
-        _log.info("The recipe's filters leave out %s of %s episodes.", f"{filtered:,}", f"{len(episodes):,}")
+    if filtered := found.count - len(kept) - len(faults):
+        _log.info("The recipe's filters leave out %s of %s episodes.", f"{filtered:,}", f"{found.count:,}")
     return kept, faults
 
 
@@ -126,8 +141,7 @@ def _same_widths(episodes: list[Kept], faults: Faults) -> list[Kept]:
     return [episode for episode in episodes if episode.widths == usual]
 
 
-def _spot_check(source: Source, episodes: list[Kept], executor: Executor) -> Faults:
-    """The build is going to fail anyway, so make its list of bad episodes as full as a quick look can."""
+def spot_check_all(source: Source, episodes: list[Kept], executor: Executor) -> Faults:
     ends = [(kept.source.number, kept.footage, kept.first_frame + kept.length - 1) for kept in episodes]
     tasks = (SpotCheck(source, ends[start : start + 64]) for start in range(0, len(ends), 64))
     return {number: fault for _, faults in executor.run(spot_check, tasks) for number, fault in faults.items()}

@@ -33,9 +33,9 @@ class Command:
         self.run(parsed)
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: Any) -> None:
+def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Sequence[str] = ()) -> None:
     """A flag for each field of a dataclass of `flagged` settings. One that is not given comes out as None."""
-    for entry in fields(settings):
+    for entry in (entry for entry in fields(settings) if not only or entry.name in only):
         name, shape, help = "--" + entry.name.replace("_", "-"), entry.metadata["shape"], entry.metadata["help"]
         if shape is None:
             parser.add_argument(name, action="store_const", const=True, help=help)

@@ -1,17 +1,18 @@
-"""The commands that look at a store: info, urls, verify and versions."""
+"""The commands that look at a store: info, urls, diff and versions."""
 
 import argparse
 import contextlib
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import msgspec
 
 from roboshard.cli import Command
-from roboshard.errors import DamagedError, StorageError, StoreError
+from roboshard.difference import compare
+from roboshard.errors import StorageError, StoreError
 from roboshard.manifest import SPLITS
-from roboshard.progress import Progress, format_bytes
+from roboshard.progress import format_bytes
 from roboshard.store import Store, open_version
 from roboshard.version import Version
 
@@ -31,7 +32,7 @@ def _summary(version: Version) -> dict[str, Any]:
         "id": version.id,
         "store": version.storage.location,
         "episodes": len(episodes),
-        "samples": int(episodes["length"].sum()),
+        "samples": version.samples,
         "shards": len(manifest.all_shards()),
         "bytes": sum(shard.size for shard in manifest.all_shards()),
         "splits": splits,
@@ -110,19 +111,15 @@ def _urls(arguments: argparse.Namespace) -> None:
             print(version.storage.url(shard.path))
 
 
-def _verify(arguments: argparse.Namespace) -> None:
-    version = open_version(arguments.ref)
-    files = version.files()
-    faults = []
-    with Progress("verifying", len(files), "files") as progress:
-        for path, fault in version.verify():
-            progress.advance(1)
-            if fault:
-                faults.append(f"  {version.storage.url(path)} {fault}")
-    if faults:
-        remedy = "Delete them and run the version's build again, which writes only what is missing."
-        raise DamagedError("\n".join((f"{len(faults)} of {len(files)} files are damaged:", *faults, remedy)))
-    print(f"ok: {len(files):,} files, {format_bytes(sum(blob.size for blob in files.values()))}, {version}")
+def _declare_diff(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="REF")
+    parser.add_argument("after", metavar="REF")
+    parser.add_argument("--json", action="store_true", help="print every change as JSON")
+
+
+def _diff(arguments: argparse.Namespace) -> None:
+    difference = compare(open_version(arguments.before), open_version(arguments.after))
+    print(json.dumps(asdict(difference), indent=2) if arguments.json else difference)
 
 
 def _versions(arguments: argparse.Namespace) -> None:
@@ -135,14 +132,14 @@ def _versions(arguments: argparse.Namespace) -> None:
         content = "unreadable; `roboshard verify` says why"
         with contextlib.suppress(StoreError, StorageError):
             version = store.open(id)
-            samples, shards = int(version.episodes["length"].sum()), version.manifest.all_shards()
+            samples, shards = version.samples, version.manifest.all_shards()
             content = f"{samples:>11,} samples  {format_bytes(sum(s.size for s in shards)):>8}"
         print(f"{id}  {created[id]}  {content}  {' '.join(tag for tag in tags if tags[tag] == id)}".rstrip())
 
 
 INFO = Command("Describe a version.", _declare_info, _info)
 URLS = Command("List a split's shards, one a line, for other WebDataset readers.", _declare_urls, _urls)
-VERIFY = Command("Check every file of a version against its hash.", _reference, _verify)
+DIFF = Command("Show what changed from one version to another.", _declare_diff, _diff)
 VERSIONS = Command(
     "List a store's versions and tags, newest first.",
     lambda parser: parser.add_argument("store", metavar="STORE"),

@@ -14,6 +14,7 @@ Floats = NDArray[np.float32]
 Method = Literal["mean_std", "quantile", "min_max", "none"]
 
 METHODS: tuple[Method, ...] = ("mean_std", "quantile", "min_max", "none")
+IDLE = 0.01  # standard deviations a step, below which nothing counts as moving
 _BLOCK = 1 << 20
 _MEMORY = 128 << 20
 

@@ -10,6 +10,8 @@ import numpy as np
 from roboshard import npy, tar
 from roboshard.npy import Array
 
+MAX_INSTRUCTION = 16_384  # characters
+MAX_DESCRIPTION = 12 * MAX_INSTRUCTION + 128  # bytes, with every character escaped
 _FLOAT = np.dtype("<f4")
 
 

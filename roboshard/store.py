@@ -1,5 +1,6 @@
 """A store's versions and tags: finding them and publishing them."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import re
 from typing import Any
 
 from roboshard.errors import ConfigError, DamagedError, NotFoundError, StoreError, suggest
-from roboshard.manifest import MAX_BYTES, Manifest, parse_manifest
+from roboshard.manifest import MAX_BYTES, parse_manifest
 from roboshard.storage import open_storage
 from roboshard.version import Version
 
@@ -17,8 +18,17 @@ _ID_PREFIX = re.compile(r"[0-9a-fA-F]{6,64}")
 _TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
 
+def is_tag(name: str) -> bool:
+    return not _ID_PREFIX.fullmatch(name)
+
+
+def _sealed(provenance: dict[str, Any]) -> bytes:
+    digest = hashlib.sha256(json.dumps(provenance).encode()).hexdigest()
+    return json.dumps(provenance | {"sha256": digest}, indent=1).encode()
+
+
 def check_tag(tag: str) -> str:
-    if _ID_PREFIX.fullmatch(tag):
+    if not is_tag(tag):
         raise ConfigError(f"The tag {tag!r} looks like a version id. Add a letter past f, as in 'v{tag}'.")
     if not _TAG.fullmatch(tag):
         raise ConfigError(
@@ -52,12 +62,19 @@ class Store:
 
     def tags(self) -> dict[str, str]:
         names = sorted(file.path.removeprefix("tags/") for file in self.storage.list("tags"))
-        return {name: self._read_tag(name) for name in names}
+        tags = {}
+        for name in names:
+            with contextlib.suppress(NotFoundError):  # deleted meanwhile
+                tags[name] = self.read_tag(name)
+        return tags
 
-    def _read_tag(self, tag: str) -> str:
+    def set_tag(self, tag: str, id: str) -> None:
+        self.storage.write(f"tags/{check_tag(tag)}", id.encode())
+
+    def read_tag(self, tag: str) -> str:
         id = self.storage.read(f"tags/{tag}", 1024).decode(errors="replace").strip()
         if not _ID.fullmatch(id):
-            raise DamagedError(f"{self.storage.url(f'tags/{tag}')} holds no version id. Run the build again.")
+            raise DamagedError(f"{self.storage.url(f'tags/{tag}')} holds no version id. `roboshard tag` sets it anew.")
         return id
 
     def resolve(self, name: str) -> str:
@@ -65,13 +82,15 @@ class Store:
         if _ID_PREFIX.fullmatch(name):
             return name.lower() if len(name) == 64 else self._expand(name.lower())
         try:
-            return self._read_tag(check_tag(name))
+            return self.read_tag(check_tag(name))
         except NotFoundError:
             pass
         where = self.storage.location
         if not self.storage.can_list:
             raise StoreError(f"{where} has no tag {name!r}, or is not a store.")
-        if not (tags := self.tags()):
+        if not (tags := self.tags()) and self.ids():
+            raise StoreError(f"{where} has no tags. Name a version by its id, from `roboshard versions`.")
+        if not tags:
             raise StoreError(f"There is no store at {where}. Make one with `roboshard build SOURCE {where}`.")
         hint = " An id needs its first 6 characters or more." if re.fullmatch("[0-9a-f]+", name) else ""
         raise StoreError(f"{where} has no tag {name!r}. {suggest(name, tags)}{hint}")
@@ -88,7 +107,7 @@ class Store:
             raise StoreError(f"{where} cannot be searched for {prefix}. Give a tag or all 64 characters of the id.")
         raise StoreError(f"{where} has no version {prefix}. `roboshard versions` lists those that it has.")
 
-    def open(self, id: str) -> Version:
+    def manifest_bytes(self, id: str) -> bytes:
         path = f"versions/{id}.json"
         try:
             data = self.storage.read(path, MAX_BYTES)
@@ -96,22 +115,28 @@ class Store:
             raise StoreError(f"{self.storage.location} has no version {id}.") from None
         if hashlib.sha256(data).hexdigest() != id:
             raise DamagedError(f"{self.storage.url(path)} does not match its hash. Run its build again.")
-        return Version(self.storage, id, parse_manifest(data, self.storage.url(path)))
+        return data
+
+    def open(self, id: str) -> Version:
+        manifest = parse_manifest(self.manifest_bytes(id), self.storage.url(f"versions/{id}.json"))
+        return Version(self.storage, id, manifest)
 
     def provenance(self, id: str) -> dict[str, Any]:
-        """Where and when a version was first built. It is not hashed, so nothing may depend on it."""
+        """Where and when a version was first built, or nothing if that is lost. It is outside the id."""
         try:
-            record = json.loads(self.storage.read(f"provenance/{id}.json", MAX_BYTES))
-        except (NotFoundError, ValueError, RecursionError):
+            data = self.storage.read(f"provenance/{id}.json", MAX_BYTES)
+            record = dict(json.loads(data))
+            del record["sha256"]
+            return record if _sealed(record) == data else {}
+        except (NotFoundError, ValueError, TypeError, KeyError, RecursionError):
             return {}
-        return record if isinstance(record, dict) else {}
 
-    def publish(self, manifest: Manifest, provenance: dict[str, Any], tag: str) -> str:
+    def publish(self, manifest: bytes, provenance: dict[str, Any], tag: str | None) -> str:
         """Make a version visible. Its shards and objects must be in place."""
-        data = manifest.to_bytes()
-        id = hashlib.sha256(data).hexdigest()
+        id = hashlib.sha256(manifest).hexdigest()
         if not self.provenance(id):
-            self.storage.write(f"provenance/{id}.json", json.dumps(provenance, indent=1).encode())
-        self.storage.write(f"versions/{id}.json", data)
-        self.storage.write(f"tags/{check_tag(tag)}", id.encode())
+            self.storage.write(f"provenance/{id}.json", _sealed({"format": 1} | provenance))
+        self.storage.write(f"versions/{id}.json", manifest)
+        if tag:
+            self.set_tag(tag, id)
         return id

@@ -61,7 +61,7 @@ class MappedTable:
             with open(path, "rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
             self._checksums = npy.view(checksums)
-            self._unchecked = np.ones(-(-size // BLOCK), bool)
+            self._unchecked = np.ones(-(-len(self._map) // BLOCK), bool)
             if len(self._map) != size or self._checksums.shape != self._unchecked.shape:
                 raise ValueError("wrong size")
             self._map.madvise(mmap.MADV_RANDOM)

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from roboshard.chunking import Ints
 from roboshard.errors import DamagedError, StoreError
 from roboshard.index import EPISODE, index_dtype
-from roboshard.manifest import Blob, Layer, Manifest, Table, TextEmbeddings, object_path
+from roboshard.manifest import SPLITS, Blob, Layer, Manifest, Table, TextEmbeddings, object_path
 from roboshard.mirror import local_path
 from roboshard.npy import Array
+from roboshard.sample import MAX_DESCRIPTION, NumbersLayout
 from roboshard.storage import LocalStorage, Storage
 from roboshard.tables import MappedTable
 
@@ -55,23 +57,64 @@ class Version:
             self._tables[table] = MappedTable(path, table.data.size, self._read(table.checksums, "npy"), self._remedy)
         return self._tables[table]
 
-    def _records(self, table: Table, dtype: Any) -> MappedTable:
-        mapped = self.table(table)
-        if mapped.dtype != dtype or len(mapped.shape) != 1:
-            raise DamagedError(f"{self.storage.url(object_path(table.data, 'npy'))} has the wrong record type.")
-        return mapped
+    def _require(self, holds: Any, what: str) -> None:
+        """Hashes catch damage. These checks are for a store that another program wrote wrongly."""
+        if not holds:
+            raise DamagedError(f"{self} does not follow the format: {what}.")
 
     @cached_property
     def index(self) -> MappedTable:
-        return self._records(self.manifest.index, index_dtype(len(self.manifest.cameras)))
+        table = self.table(self.manifest.index)
+        self._require(table.dtype == index_dtype(len(self.manifest.cameras)), "its index has the wrong record type")
+        self._require(table.shape == (self.samples,), "its index has not one row for each step")
+        return table
 
     @cached_property
     def episodes(self) -> Array:
-        table = self._records(self.manifest.episodes, EPISODE)
-        return table.span(0, len(table))
+        table = self.table(self.manifest.episodes)
+        self._require(table.dtype == EPISODE and len(table.shape) == 1, "its episodes have the wrong record type")
+        rows = table.span(0, len(table))
+        lengths = rows["length"]
+        self._require(len(rows) and ((lengths > 0) & (lengths < 2**32)).all(), "an episode has no steps, or too many")
+        self._require((rows["start"] == np.cumsum(lengths) - lengths).all(), "its episodes do not follow each other")
+        self._require((rows["number"][1:] > rows["number"][:-1]).all(), "its episodes are not in order")
+        self._require((rows["split"] < len(SPLITS)).all(), "an episode is in no split")
+        return rows
+
+    @cached_property
+    def samples(self) -> int:
+        return int(self.episodes["length"].sum())
+
+    @cached_property
+    def _bounds(self) -> tuple[Ints, Ints, Ints]:
+        """The size of each shard, and the least and most that each range's length can be if it is not 0."""
+        manifest = self.manifest
+        sizes = np.array([min(shard.size, 2**32) for shard in manifest.shards] or [0])
+        numbers = NumbersLayout(manifest.state.width, manifest.action.width, manifest.chunk).json_offset
+        raw = [camera.height * camera.width * 3 for camera in manifest.cameras]
+        least, most = (raw, raw) if manifest.codec == "raw" else ([1] * len(raw), [2 * size + 4096 for size in raw])
+        return sizes, np.array([*least, numbers]), np.array([*most, numbers + MAX_DESCRIPTION])
+
+    def entries(self, rows: Ints) -> Array:
+        """Rows of the index, each known to name its own step and to lie inside a shard."""
+        entries, (sizes, least, most) = self.index.take(rows), self._bounds
+        shard, episode, length = entries["shard"], entries["episode"], entries["length"].astype(np.int64)
+        self._require((shard < len(sizes)).all() and (episode < len(self.episodes)).all(), "its index points nowhere")
+        start, steps, first = (self.episodes[name][episode] for name in ("start", "length", "first_frame"))
+        own = (rows >= start) & (rows < start + steps) & (entries["frame"] == first + rows - start)
+        self._require(own.all(), "a row of its index names another step")
+        present = length > 0
+        present[:, -1] = bool(self.manifest.shards)
+        fits = (length >= least * present) & (length <= most) & (entries["offset"] + length <= sizes[shard, None])
+        self._require(fits.all(), "its index has an impossible range")
+        return entries
 
     def track(self, name: str) -> MappedTable:
-        return self.table(self.manifest.tracks[name])
+        self._require(name in self.manifest.tracks, f"it has no track {name!r}")
+        table = self.table(self.manifest.tracks[name])
+        width = (getattr(self.manifest, name).width,) if name in ("state", "action") else table.shape[1:]
+        self._require(table.shape == (self.samples, *width), f"its track {name!r} has the wrong shape")
+        return table
 
     def layer(self, name: str) -> Layer:
         if name not in self.manifest.layers:
@@ -80,7 +123,14 @@ class Version:
 
     def instructions(self) -> list[str]:
         """The distinct instructions, which the `instruction` track numbers."""
-        return list(json.loads(self._read(self.manifest.instructions, "json")))
+        return self._instructions
+
+    @cached_property
+    def _instructions(self) -> list[str]:
+        try:
+            return list(json.loads(self._read(self.manifest.instructions, "json")))
+        except (ValueError, TypeError, RecursionError):
+            raise DamagedError(f"{self} does not follow the format: its instructions are not a JSON list.") from None
 
     def prompt_embedding(self, text: TextEmbeddings, row: int) -> Array:
         """(tokens, D) for a step's instruction."""
@@ -91,23 +141,3 @@ class Version:
         """Every shard and object, by path."""
         shards = {shard.path: Blob(shard.sha256, shard.size) for shard in self.manifest.all_shards()}
         return shards | self.manifest.objects()
-
-    def verify(self) -> Iterator[tuple[str, str | None]]:
-        """Hash every file. Yields its path, and what is wrong with it if anything is."""
-        files = self.files()
-        pool = ThreadPoolExecutor(8)
-        try:
-            yield from zip(files, pool.map(self._fault, files, files.values()), strict=True)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _fault(self, path: str, blob: Blob) -> str | None:
-        file = self.storage.stat(path)
-        if file is None:
-            return "is missing"
-        if file.size != blob.size:
-            return f"has {file.size:,} bytes instead of {blob.size:,}"
-        digest = hashlib.sha256()
-        for block in self.storage.blocks(file):
-            digest.update(block)
-        return None if digest.hexdigest() == blob.sha256 else "does not match its hash"

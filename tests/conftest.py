@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from roboshard.cli import main
 from tests.recordings import Recording
 from tests.support import build
 
@@ -41,6 +42,12 @@ def _isolated(tmp_path_factory):
 def recording(tmp_path):
     """A dataset that the test may change."""
     return Recording(tmp_path / "source")
+
+
+@pytest.fixture
+def run(capsys):
+    """A command's status, output and errors."""
+    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
 
 
 @pytest.fixture

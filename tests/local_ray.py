@@ -6,6 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from tests.support import ENVIRONMENT, ROOT, free_port, wait_until
 
 
@@ -30,23 +32,34 @@ def private_environment():
 
 
 @contextlib.contextmanager
-def head(**variables):
-    """Start a head in the checkout, with these variables on the cluster. Yields the environment for its clients."""
-    with private_environment() as environment:
-        port, dashboard, log = free_port(), free_port(), Path(environment["HOME"], "head.log")
-        arguments = (
-            "ray start --head --block --disable-usage-stats --object-store-memory 200000000 --num-cpus 2 "
-            f"--node-ip-address 127.0.0.1 --port {port} --dashboard-host 127.0.0.1 --dashboard-port {dashboard}"
-        )
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                arguments.split(), env=environment | variables, cwd=ROOT, stdout=output, stderr=output
-            )
+def _started(flags, environment):
+    """Yields the process of `ray start`."""
+    common = "ray start --block --disable-usage-stats --object-store-memory 200000000 --node-ip-address 127.0.0.1"
+    with tempfile.NamedTemporaryFile() as output:
+        log = Path(output.name)
+        process = psutil.Popen(f"{common} {flags}".split(), env=environment, cwd=ROOT, stdout=output, stderr=output)
         try:
             wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)
             assert process.poll() is None, log.read_text()
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+            process.wait()
+
+
+@contextlib.contextmanager
+def head(cpus=2, **variables):
+    """Start a head in the checkout, with these variables on the cluster. Yields the environment for its clients."""
+    with private_environment() as environment:
+        port, dashboard = free_port(), free_port()
+        flags = f"--head --num-cpus {cpus} --port {port} --dashboard-host 127.0.0.1 --dashboard-port {dashboard}"
+        with _started(flags, environment | variables):
             addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
             yield environment | addresses
-        finally:
-            process.terminate()
-            process.wait()
+
+
+def node(environment):
+    """One more node, in the cluster that `head` gave this environment for."""
+    ports = f"--dashboard-agent-listen-port {free_port()} --min-worker-port 0 --max-worker-port 0"
+    return _started(f"--address {environment['RAY_ADDRESS']} --num-cpus 2 {ports}", environment)

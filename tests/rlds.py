@@ -12,14 +12,14 @@ from tensorflow_datasets.core import features as tfds
 from tests.recordings import luma
 
 
-def _crc(data):
+def masked_crc(data):
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def framed(payload):
     length = struct.pack("<Q", len(payload))
-    return length + _crc(length) + payload + _crc(payload)
+    return length + masked_crc(length) + payload + masked_crc(payload)
 
 
 def records(path):

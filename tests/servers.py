@@ -31,6 +31,13 @@ def moto(bucket):
             process.kill()
 
 
+def s3_variables(client):
+    """For the processes that use its server."""
+    keys = {"AWS_ACCESS_KEY_ID": "testkey", "AWS_SECRET_ACCESS_KEY": "testsecret", "AWS_REGION": "us-east-1"}
+    address = client.meta.endpoint_url
+    return keys | {"AWS_ENDPOINT_URL": address, "AWS_ENDPOINT_URL_S3": address, "AWS_EC2_METADATA_DISABLED": "true"}
+
+
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 

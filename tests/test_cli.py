@@ -4,22 +4,12 @@ import contextlib
 import os
 import pty
 import re
-import shutil
 import subprocess
 
 import pytest
 
-from roboshard.cli import main
 from roboshard.store import open_version
-from tests.support import build, command, flip_byte, shard_paths
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        return main(list(map(str, arguments))), *capsys.readouterr()
-
-    return run
+from tests.support import build, command, shard_paths
 
 
 def test_build_prints_the_reference_alone_and_plain_progress(run, recording, store):
@@ -68,24 +58,6 @@ def test_versions_lists_the_newest_first_with_tags(run, recording, store):
     first, second = build(recording, store, tag="v1"), build(recording, store, chunk=2)
     lines = [line.split() for line in run("versions", store)[1].splitlines()]
     assert [(line[0], line[-1]) for line in lines] == [(second.id, "latest"), (first.id, "v1")]
-
-
-def test_verify_finds_a_flipped_byte_in_any_file(run, arm, store):
-    shutil.copytree(arm.store, store)
-    assert run("verify", store)[0] == 0
-    for path in [path for folder in ("shards", "objects", "versions") for path in (store / folder).iterdir()]:
-        flip_byte(path, -1)
-        status, _, err = run("verify", store)
-        assert (status, path.name in err) == (1, True)
-        flip_byte(path, -1)
-
-
-def test_deleting_what_verify_names_and_rebuilding_repairs_it(run, recording, store):
-    built = build(recording, store)
-    flip_byte(shard_paths(built)[0], 5000)
-    os.unlink(re.search(r"\S+\.tar", run("verify", store)[2])[0])
-    assert build(recording, store).shards_written == 1
-    assert run("verify", store)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -132,17 +132,6 @@ def test_a_table_checks_each_block_before_its_rows_are_used(tmp_path):
             read()
 
 
-@given(st.data())
-def test_a_mangled_manifest_is_parsed_or_refused(arm, data):
-    text = bytearray(open_version(arm).manifest.to_bytes())
-    start = data.draw(st.integers(0, len(text)))
-    text[start : start + data.draw(st.integers(0, 20))] = data.draw(st.binary(max_size=5))
-    try:
-        assert parse_manifest(bytes(text), "here").format == 1
-    except StoreError as error:
-        assert "here" in str(error)
-
-
 def test_the_manifest_is_canonical_and_a_newer_format_is_refused_by_name(arm):
     data = open_version(arm).manifest.to_bytes()
     assert data == json.dumps(json.loads(data), sort_keys=True, separators=(",", ":")).encode()

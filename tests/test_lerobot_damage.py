@@ -87,6 +87,7 @@ DAMAGE = {
     "lost row": (lambda r: r.edit_rows(1, lambda rows: rows[:5] + rows[6:]), [3], "does not count 0 to 10"),
     "lost last row": (lambda r: r.edit_rows(1, lambda rows: rows[:-1]), [3], "its record says 12"),
     "no rows": (lambda r: r.edit_rows(1, lambda rows: rows[3:]), [2], "no rows"),
+    "empty episode": (lambda r: r.edit_records(lambda records: records[3].update(length=0)), [3], "a length of 0"),
     "unknown task": (lambda r: r.edit_rows(0, lambda rows: rows[0].update(task_index=1)), [0], "uses task 1"),
 }
 

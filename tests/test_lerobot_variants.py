@@ -6,6 +6,8 @@ from fractions import Fraction
 
 import av
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from roboshard import ConfigError, SourceError
@@ -49,6 +51,30 @@ def as_links(recording):
 def doubles(recording):
     recording.edit_all_rows(lambda row: row | {key: float(row[key]) for key in row if key.endswith("_index")})
     recording.edit_records(lambda records: [r | {k: float(r[k]) for k in r if k.endswith("_index")} for r in records])
+
+
+def other_vector_types(recording):
+    """Fixed-size float32 lists and one-element lists, where the clean set has doubles and scalars."""
+    for path in recording.root.glob("data/*/*.parquet"):
+        table = pq.read_table(path)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        columns["action"] = table["action"].cast(pa.list_(pa.float32(), 5))
+        columns["observation.state"] = table["observation.state"].cast(pa.large_list(pa.float32()))
+        columns |= {key: [[value] for value in table[key].to_pylist()] for key in ("next.reward", "task_index")}
+        write_table(path, pa.table(columns))
+
+
+def true_totals_and_indices(recording):
+    """The clean set's are stale."""
+    recording.edit_info(lambda info: info.update(total_episodes=4, total_frames=44, splits={"train": "0:4"}))
+    recording.edit_records(
+        lambda rows: [r | {"dataset_from_index": recording.starts[r["episode_index"]]} for r in rows]
+    )
+
+
+def unreferenced_copies(recording):
+    shutil.copy(recording.video(1, 0), recording.video(0, 1))
+    shutil.copy(recording.data(0), recording.data(5))
 
 
 def unnamed_task_index(recording):
@@ -98,6 +124,9 @@ def late_in_a_long_file(recording):
         flatten,
         as_links,
         doubles,
+        other_vector_types,
+        true_totals_and_indices,
+        unreferenced_copies,
         unnamed_task_index,
         last_frame_as_end,
         other_placeholders,

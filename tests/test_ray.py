@@ -42,7 +42,7 @@ def test_the_bare_droid_job_gives_the_id_of_every_local_build(cluster, droid_sto
     assert done.returncode == 0, done.stdout
     id = open_version(droid_store).id
     assert f"{droid_store}@{id}" in done.stdout
-    assert not list(droid_store.glob("work/probes/*"))
+    assert not list(droid_store.glob("work/leases/*"))
     shutil.rmtree(droid_store)
 
     assert pipeline.build(DROID, droid_store, preset="droid", workers=1, progress=False).id == id

@@ -101,6 +101,21 @@ def test_an_upload_that_fails_midway_publishes_nothing(proxy, monkeypatch):
     assert storage.stat("big").size == 20 << 20
 
 
+def test_copy_verify_repair_and_gc_on_s3(proxy, s3, arm, run, store):
+    remote, shard = "s3://robots/copied/arm", open_version(arm).manifest.shards[0].path
+    assert run("copy", arm.store, remote)[0] == 0
+    s3.put_object(Bucket="robots", Key=f"copied/arm/{shard}", Body=shard_paths(arm)[0].read_bytes()[::-1])
+    assert f"{shard} does not match its hash" in run("verify", remote)[2]
+    assert run("copy", arm.store, remote, "--trust")[1].startswith("copied 1 of")
+    assert run("copy", remote, store)[1].endswith(f"@{arm.id}\n")
+    for key in (f"copied/arm/{shard}", f"copied/arm/nested/{shard}"):
+        s3.create_multipart_upload(Bucket="robots", Key=key)
+    assert run("remove", f"{remote}@latest", "--force")[0] == run("gc", remote, "--delete")[0] == 0
+    assert s3.list_objects_v2(Bucket="robots", Prefix="copied/")["KeyCount"] == 0
+    uploads = s3.list_multipart_uploads(Bucket="robots", Prefix="copied/")["Uploads"]
+    assert [upload["Key"] for upload in uploads] == [f"copied/arm/nested/{shard}"]
+
+
 def test_the_loader_rides_out_throttling_stalls_and_cut_bodies(proxy, arm):
     proxy.fault = sometimes(503, 429, "cut", share=0.3)
     with ShardLoader(ARM, 4, split="all", history=1, deadline=30) as loader:

@@ -11,9 +11,9 @@ import numpy as np
 
 from roboshard.errors import ConfigError, summary
 from roboshard.progress import Progress
+from roboshard.video_file import VideoFile
 from train.inference import Controller
 from train.tabletop import ENV_ID
-from train.video_file import VideoFile
 
 UNSEEN = 1_000_000  # the first seed; the demo records from seed 0
 _NO_LIMIT = 1000  # steps, in an environment that sets no limit itself

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from roboshard.errors import StorageError
+from roboshard.leases import Lease
 from roboshard.storage import Storage
 
 Task = TypeVar("Task")
@@ -56,8 +57,8 @@ class Executor:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return PoolExecutor(count, visible.split(",")[:count] if visible else list(map(str, range(count))))
 
-    def check_access(self, source: Storage, store: Storage | None) -> None:
-        """Raise unless every worker sees the same source and store as the driver."""
+    def check_access(self, source: Storage, lease: Lease | None) -> None:
+        """Raise unless every worker sees the driver's source, and its lease on the store."""
 
     def close(self) -> None:
         """Stop all work."""

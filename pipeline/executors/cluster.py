@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -16,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.executors.base import DEATHS, Executor, Result, Task, attempt
 from roboshard.errors import ConfigError, RoboshardError, StorageError
+from roboshard.leases import Lease
 from roboshard.storage import LocalStorage, Storage
 
 _PROBE_SECONDS = 120
@@ -123,10 +123,8 @@ class RayExecutor(Executor):
     def encoders(self) -> Executor:
         return _Encoders(self._probe, self._workers)
 
-    def check_access(self, source: Storage, store: Storage | None) -> None:
-        self._probe = _Probe(source, store, f"work/probes/{secrets.token_hex(16)}")
-        if store:
-            store.write(self._probe.path, b"")
+    def check_access(self, source: Storage, lease: Lease | None) -> None:
+        self._probe = _Probe(source, lease.storage, lease.path) if lease else _Probe(source, None, "")
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         placements = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
         for check in [
@@ -150,7 +148,5 @@ class RayExecutor(Executor):
     def close(self) -> None:
         for reference in self._running:
             ray.cancel(reference, force=True)
-        if self._probe and self._probe.store:
-            self._probe.store.delete(self._probe.path)
         if self._joined:
             ray.shutdown()

@@ -16,7 +16,6 @@ from pipeline.packing import Piece
 from pipeline.plan import Plan, PlannedShard, numbers_bytes, pack_shards
 from pipeline.presets.poses import POSES
 from pipeline.publish import index_rows
-from pipeline.receipts import Receipt
 from pipeline.recipe import Recipe
 from pipeline.schema import Schema
 from pipeline.sharding import Made, Sharder
@@ -30,6 +29,7 @@ from roboshard.layers import latent_count
 from roboshard.manifest import Camera, Layer, TextEmbeddings, canonical_json
 from roboshard.npy import Array
 from roboshard.progress import format_bytes
+from roboshard.receipts import Receipt
 from roboshard.storage import LocalStorage
 from roboshard.tables import write_table
 

@@ -13,7 +13,6 @@ from itertools import groupby, islice
 import numpy as np
 
 from pipeline.latents.models import Vae, device
-from pipeline.receipts import Receipt
 from pipeline.sources import BadEpisode
 from pipeline.writer import SampleWriter, ShardTask, Stretch, finish_shard, resized, small_members
 from roboshard import npy, tar
@@ -23,6 +22,7 @@ from roboshard.index import index_dtype
 from roboshard.layers import latent_count, latent_is_pad
 from roboshard.manifest import canonical_json
 from roboshard.npy import Array
+from roboshard.receipts import Receipt
 from roboshard.sample import sample_key
 
 _BATCH_PIXELS = {"cuda": 16 * 224 * 224, "cpu": 128 * 128}  # in one frame of all the videos that are encoded at once

@@ -1,5 +1,7 @@
 """Dataset formats."""
 
+from importlib import metadata
+
 from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Source, Steps
 from roboshard.errors import SourceError
 from roboshard.storage import Storage, open_storage
@@ -32,6 +34,11 @@ def open_source(location: str) -> Source:
 
     if (folder := find_dataset(files)) is not None:
         return RldsSource(storage, files, folder)
+    for entry in metadata.entry_points(group="roboshard.sources"):
+        source: Source | None = entry.load()(storage, files)
+        if source is not None:
+            return source
     below = sorted(file.path.removesuffix(f"/{INFO}") for file in files if file.path.endswith(f"/{INFO}"))
     hint = f" These folders in it are datasets: {', '.join(below[:10])}." if below else ""
-    raise SourceError(f"{storage.location} has neither LeRobot's {INFO} nor the features.json of RLDS.{hint}")
+    signs = f"LeRobot's {INFO}, the features.json of RLDS, or a ReplayBuffer's meta/episode_ends"
+    raise SourceError(f"{storage.location} is no dataset: it has none of {signs}.{hint}")

@@ -15,6 +15,8 @@ from roboshard.manifest import MAX_WIDTH
 from roboshard.npy import Array
 from roboshard.storage import FileInfo, Storage
 
+MAX_DECODED_BYTES = 4 << 30  # of the columns that are read from one file, pictures aside
+
 
 @contextlib.contextmanager
 def open_parquet(storage: Storage, file: FileInfo) -> Iterator[Any]:
@@ -24,10 +26,21 @@ def open_parquet(storage: Storage, file: FileInfo) -> Iterator[Any]:
         yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
 
-def read_columns(parquet: Any, names: Iterable[str]) -> Any:
+def _chunks(parquet: Any, names: Iterable[str]) -> Iterator[Any]:
+    """What the footer says of these columns, in each row group."""
+    prefixes, metadata = tuple(f"{name}." for name in names), parquet.metadata
+    leaves = [at for at in range(metadata.num_columns) if f"{parquet.schema.column(at).path}.".startswith(prefixes)]
+    return (group.column(leaf) for group in map(metadata.row_group, range(metadata.num_row_groups)) for leaf in leaves)
+
+
+def read_columns(parquet: Any, names: Iterable[str], file: FileInfo, limit: int = MAX_DECODED_BYTES) -> Any:
     """A table of those of the columns that the file has."""
     present = set(parquet.schema_arrow.names)
     wanted = [name for name in dict.fromkeys(names) if name in present]
+    # A run of equal values takes no room in the file, so they are counted too.
+    size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in _chunks(parquet, wanted))
+    if size > limit:
+        raise BadEpisode("file too large", f"{file.path} would decode to {size:,} bytes, and the limit is {limit:,}")
     # A name is also taken as a prefix, so "action" brings "action.x" along.
     return parquet.read(columns=wanted, use_threads=False, use_pandas_metadata=False).select(wanted)
 

@@ -53,6 +53,10 @@ class Storage(ABC):
         """Every file below `folder`, at any depth and in any order."""
 
     @abstractmethod
+    def modified(self, path: str) -> float | None:
+        """When a file was last written, in seconds by the storage's own clock."""
+
+    @abstractmethod
     def open(self, file: FileInfo) -> io.RawIOBase:
         """A seekable reader, which fails if the file has changed since `file` was taken."""
 
@@ -69,6 +73,10 @@ class Storage(ABC):
 
     @abstractmethod
     def delete(self, path: str) -> None: ...
+
+    @abstractmethod
+    def sweep(self, alone: Callable[[], bool] = bool) -> None:
+        """Remove the drafts of writers that died. `alone` says whether no other writer is alive, if that is known."""
 
     def write(self, path: str, data: bytes) -> None:
         with self.draft() as draft:

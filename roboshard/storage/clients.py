@@ -1,7 +1,9 @@
 """obstore clients, configured from the URL, the usual environment variables and AWS profiles."""
 
+import contextlib
 import os
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,33 @@ def connect(url: str, headers: dict[str, str]) -> Client:
     return GCSStore(bucket, **common) if scheme == "gs" else AzureStore(bucket, **common)
 
 
+def abort_uploads(url: str, alone: Callable[[], bool]) -> None:
+    """Drop a store's unfinished S3 uploads, which are billed and never listed. obstore has no call for this."""
+    import botocore.session
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    if _is_anonymous():
+        return
+    bucket, _, prefix = f"{url}/".removeprefix("s3://").partition("/")
+    ours = re.compile(re.escape(prefix) + r"(shards|objects)/[0-9a-f]{64}\.\w+")
+    settings, config = _aws_settings(), Config(connect_timeout=5, read_timeout=30, retries={"total_max_attempts": 2})
+    with contextlib.suppress(BotoCoreError, ClientError, ValueError):  # the keys may not allow it
+        client = botocore.session.Session().create_client(
+            "s3", settings.get("region"), endpoint_url=settings.get("endpoint"), config=config
+        )
+        with contextlib.closing(client):
+            pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
+            found = [upload for page in pages for upload in page.get("Uploads", ()) if ours.fullmatch(upload["Key"])]
+            # Asked after the listing: whoever began one of these held a lease by then.
+            for upload in found if found and alone() else ():
+                client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+
+def _is_anonymous() -> bool:
+    return bool(re.fullmatch("1|true|yes|on", _variable("AWS_SKIP_SIGNATURE"), re.IGNORECASE))
+
+
 def _variable(*names: str) -> str:
     return next(filter(None, map(os.environ.get, names)), "")
 
@@ -59,10 +88,9 @@ def _aws_profile() -> dict[str, Any]:
     import botocore.session
 
     session = botocore.session.Session()
-    anonymous = re.fullmatch("1|true|yes|on", _variable("AWS_SKIP_SIGNATURE"), re.IGNORECASE)
     try:
         profile = session.get_scoped_config()
-        credentials = None if anonymous or _variable("AWS_ACCESS_KEY_ID") else session.get_credentials()
+        credentials = None if _is_anonymous() or _variable("AWS_ACCESS_KEY_ID") else session.get_credentials()
     except botocore.exceptions.BotoCoreError as error:
         raise ConfigError(f"The AWS profile cannot be used: {error}") from None
     settings = {"region": profile.get("region"), "endpoint": profile.get("endpoint_url")}

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -64,7 +64,12 @@ class LocalStorage(Storage):
             if entry.is_dir():
                 yield from self._walk(path, above | {real})
             elif entry.is_file():
-                yield _info(path, entry.stat())
+                with contextlib.suppress(FileNotFoundError):  # deleted meanwhile
+                    yield _info(path, entry.stat())
+
+    def modified(self, path: str) -> float | None:
+        file = self.stat(path)
+        return int(file.stamp) / 1e9 if file else None
 
     def open(self, file: FileInfo) -> io.FileIO:
         stream = self._open(file.path)
@@ -113,8 +118,8 @@ class LocalStorage(Storage):
         finally:
             os.close(folder)
 
-    def sweep(self) -> None:
-        """Remove the drafts of writers that died. A live writer holds a lock on its own."""
+    def sweep(self, alone: Callable[[], bool] = bool) -> None:
+        """A live writer holds a lock on its draft, so this is safe at any time."""
         for name in Path(self.url(_DRAFTS)).glob("*"):
             with contextlib.suppress(OSError), open(name, "r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,7 +12,7 @@ from obstore import exceptions
 
 from roboshard.errors import ConfigError, NotFoundError, StorageError, StoreError, suggest, summary
 from roboshard.storage.base import Draft, FileInfo, Storage
-from roboshard.storage.clients import SCHEMES, Client, connect
+from roboshard.storage.clients import SCHEMES, Client, abort_uploads, connect
 from roboshard.storage.retry import default_deadline, retrying
 
 T = TypeVar("T")
@@ -68,6 +68,12 @@ class RemoteStorage(Storage):
             if "/." not in "/" + meta["path"]:
                 yield _info(meta["path"], meta)
 
+    def modified(self, path: str) -> float | None:
+        try:
+            return self._request(path, lambda: self.client.head(path))["last_modified"].timestamp()
+        except NotFoundError:
+            return None
+
     def open(self, file: FileInfo) -> io.RawIOBase:
         return _RangeReader(file.size, partial(self._read_range, file))
 
@@ -108,10 +114,15 @@ class RemoteStorage(Storage):
 
             yield Draft(file, lambda path: self._request(path, partial(upload, path)))
 
+    def sweep(self, alone: Callable[[], bool] = bool) -> None:
+        if self.location.startswith("s3://"):
+            abort_uploads(self.location, alone)
+
     def scratch(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
 
     def delete(self, path: str) -> None:
+        self._refuse_web("written to")
         with contextlib.suppress(NotFoundError):
             self._request(path, lambda: self.client.delete(path))
 

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from roboshard.video_file import VideoFile
 from train.tabletop import BLOCKS, CAMERAS, FPS, MAX_STEPS, SIDE, TabletopEnv
-from train.video_file import VideoFile
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.sources.base import BadEpisode
-from pipeline.sources.json_files import check_size, json_lines, whole_number
+from pipeline.sources.json_files import MAX_METADATA_BYTES, check_size, json_lines, whole_number
 from pipeline.sources.lerobot.layout import Listing
 from pipeline.sources.parquet import open_parquet, read_columns
 from roboshard.errors import SourceError
@@ -13,6 +13,7 @@ from roboshard.storage import FileInfo, Storage
 Record = dict[str, Any]
 
 _TASK_TEXT = ("task", "__index_level_0__")  # the text is a pandas index, which older releases left unnamed
+_last_tasks: dict[tuple[str, FileInfo], dict[int, str]] = {}
 
 
 def _records(storage: Storage, file: FileInfo, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Record]]:
@@ -23,7 +24,7 @@ def _records(storage: Storage, file: FileInfo, wanted: Callable[[str], bool]) ->
     check_size(file)
     try:
         with open_parquet(storage, file) as parquet:
-            table = read_columns(parquet, filter(wanted, parquet.schema_arrow.names))
+            table = read_columns(parquet, filter(wanted, parquet.schema_arrow.names), file, MAX_METADATA_BYTES)
     except BadEpisode as error:
         raise SourceError(f"{error.detail}. No episode can be read without it.") from None
     for row, record in enumerate(table.to_pylist()):
@@ -55,6 +56,15 @@ def tasks_file(listing: Listing, major: int) -> FileInfo | None:
 
 
 def read_tasks(storage: Storage, file: FileInfo) -> dict[int, str]:
+    """A worker keeps the last list. Reading it for every task would make planning quadratic."""
+    key = (storage.location, file)
+    if (tasks := _last_tasks.get(key)) is None:
+        _last_tasks.clear()
+        tasks = _last_tasks[key] = _parse_tasks(storage, file)
+    return tasks
+
+
+def _parse_tasks(storage: Storage, file: FileInfo) -> dict[int, str]:
     tasks: dict[int, str] = {}
     for where, record in _records(storage, file, lambda key: key in ("task_index", *_TASK_TEXT)):
         texts = [record[key] or "" for key in _TASK_TEXT if key in record and isinstance(record[key], str | None)]

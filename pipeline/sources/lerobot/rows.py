@@ -45,7 +45,7 @@ class RowFinder:
         if self._loaded != (file, tuple(columns)):
             self._loaded = self._table = None
             with open_parquet(self._storage, file) as parquet:
-                self._table = read_columns(parquet, ("episode_index", "frame_index", *columns)).combine_chunks()
+                self._table = read_columns(parquet, ("episode_index", "frame_index", *columns), file).combine_chunks()
             self._groups = {} if self._shared is None else _by_episode(self._table, file)
             self._loaded = (file, tuple(columns))
 
@@ -53,7 +53,7 @@ class RowFinder:
         if file not in self._holds:
             try:
                 with open_parquet(self._storage, file) as parquet:
-                    self._holds[file] = set(_by_episode(read_columns(parquet, ["episode_index"]), file))
+                    self._holds[file] = set(_by_episode(read_columns(parquet, ["episode_index"], file), file))
             except BadEpisode:
                 self._holds[file] = set()
         return self._holds[file]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Steps
+from pipeline.sources.lerobot import oddities
 from pipeline.sources.lerobot.footage import Footage, FootageReader, ImageRows
 from pipeline.sources.lerobot.info import read_info
 from pipeline.sources.lerobot.layout import INFO, Listing
@@ -124,9 +125,17 @@ class LeRobotSource:
         named = {place.file for place in places if isinstance(place, Pointer)}
         stored = self._listing.below("data", ".parquet") + self._listing.below("videos", ".mp4")
         if orphans := [file.path for file in stored if file not in named]:
-            _log.warning(
-                "No episode's record names %d file(s), such as %s; they are ignored.", len(orphans), orphans[0]
-            )
+            found = f"No episode's record names {len(orphans)} file(s), such as {orphans[0]}"
+            _log.warning("%s; they are ignored.", found, extra={"kind": "unreferenced files"})
+
+    def oddities(self) -> oddities.Remarks:
+        yield from oddities.in_info(self.storage, self._listing, self._records)
+        yield from oddities.in_records(self._records, self._info.fps)
+        yield from oddities.in_files(self.storage, self._listing)
+        if self._tasks_file:
+            yield from oddities.in_tasks(self.storage, self._tasks_file)
+        if file := next((p.file for p in self._data.values() if isinstance(p, Pointer) and p.file), None):
+            yield from oddities.in_columns(self.storage, file)
 
     @cached_property
     def _tasks(self) -> dict[int, str]:

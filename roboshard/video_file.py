@@ -11,13 +11,13 @@ from roboshard.geometry import Pixels, centre
 
 
 class VideoFile:
-    def __init__(self, path: Path, fps: float) -> None:
+    def __init__(self, path: Path, fps: float, keyframes: int = 2) -> None:
         if path.suffix.lower() not in (".mp4", ".mkv", ".mov"):
             raise ConfigError(f"{path} must end in .mp4, .mkv or .mov.")
         path.parent.mkdir(parents=True, exist_ok=True)
         self._container = av.open(str(path.absolute()), "w")
         # One thread, so that the bytes, and with them a version id, do not depend on the number of cores.
-        options = {"crf": "16", "g": "2", "threads": "1"}
+        options = {"crf": "16", "g": str(keyframes), "threads": "1"}
         self._stream = self._container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         self._started = False
 

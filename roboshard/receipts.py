@@ -1,6 +1,8 @@
 """Receipts: what a finished shard task leaves in work/, so that no rerun repeats it."""
 
 import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import msgspec
@@ -34,6 +36,14 @@ class Receipt:
         except (NotFoundError, StoreError):
             return None
         return msgspec.msgpack.decode(data[32:], type=cls) if data[:32] == _seal(key, data[32:]) else None
+
+
+def load_all(storage: Storage) -> Iterator[tuple[str, Receipt | None]]:
+    """By path, with None for one that is damaged."""
+    paths = [file.path for file in storage.list(FOLDER)]
+    with ThreadPoolExecutor(16) as pool:
+        for group in (paths[start : start + 64] for start in range(0, len(paths), 64)):
+            yield from zip(group, pool.map(lambda p: Receipt.load(storage, p.rpartition("/")[2]), group), strict=True)
 
 
 def _seal(key: str, body: bytes) -> bytes:

@@ -1,0 +1,149 @@
+"""The examination: a build's first pass, a look at the numbers, and a decoding of every frame."""
+
+import contextlib
+import logging
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from pipeline.doctor.watch import WatchTask, watch
+from pipeline.executors import Executor
+from pipeline.plan import dimension_names
+from pipeline.recipe import Recipe
+from pipeline.schema import Schema, resolve
+from pipeline.sources import Description, open_source
+from pipeline.spool import Spool
+from pipeline.survey import Kept, scan_all, spot_check_all
+from roboshard.chunking import Mask
+from roboshard.errors import SourceError
+from roboshard.normalization import IDLE, Floats, measure_all
+from roboshard.progress import Progress
+
+Level = Literal["error", "warning", "note"]
+
+LEVELS: tuple[Level, ...] = ("error", "warning", "note")
+_WATCHED = 4000  # steps in a task
+_MANY_IDLE = 0.2  # a share of an episode's steps
+_KINDS = {"pointer": "stale data pointer", "drift": "timestamp drift", "absent": "missing video"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level  # an error stops a build; a warning may harm a policy; a note is handled
+    kind: str
+    episodes: dict[int, str]  # what was found in each; none if it is about the whole dataset
+    detail: str  # the first of those, or about the whole dataset
+
+
+@dataclass
+class Report:
+    source: str
+    episodes: int = 0
+    usable_episodes: int = 0
+    usable_steps: int = 0
+    findings: list[Finding] = field(default_factory=list)
+
+    def add(self, level: Level, kind: str, detail: str) -> None:
+        self.findings.append(Finding(level, kind, {}, detail))
+
+    def add_each(self, level: Level, kind: str, details: dict[int, str]) -> None:
+        if details:
+            self.findings.append(Finding(level, kind, dict(sorted(details.items())), details[min(details)]))
+
+
+@contextlib.contextmanager
+def _warnings_into(report: Report) -> Iterator[None]:
+    def divert(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            report.add("warning", getattr(record, "kind", "dataset"), record.getMessage().rstrip("."))
+        return record.levelno < logging.WARNING
+
+    logger = logging.getLogger("roboshard")
+    logger.addFilter(divert)
+    try:
+        yield
+    finally:
+        logger.removeFilter(divert)
+
+
+class _Numbers:
+    def __init__(
+        self, report: Report, schema: Schema, description: Description, kept: list[Kept], spool: Spool
+    ) -> None:
+        self._spool = spool
+        self._spread: dict[str, Floats] = {}
+        for track in ("state", "action"):
+            names = dimension_names(schema.vectors[track], dict(kept[0].widths), description)
+            count = sum(episode.length for episode in kept)
+            measured = measure_all(names, count, lambda: (spool.fetch(e.tracks[track]) for e in kept))  # noqa: B023
+            self._spread[track] = measured.vector("std")
+            if constant := [dimension.name for dimension in measured.dimensions if dimension.min == dimension.max]:
+                listed = ", ".join(constant[:20]) + ", ..." * (len(constant) > 20)
+                detail = f"{len(constant)} of {len(names)} in the {track} never change: {listed}"
+                report.add("warning", "constant dimensions", detail)
+
+    def moves(self, episode: Kept, least: float) -> Mask:
+        """For each step, whether the state or the action then changes by so many standard deviations."""
+        moves = np.zeros(episode.length, bool)
+        for track, spread in self._spread.items():
+            moves[:-1] |= (abs(np.diff(self._spool.fetch(episode.tracks[track]), axis=0)) > least * spread).any(1)
+        moves[-1] = episode.length == 1 or moves[-2]
+        return moves
+
+
+def _examine(report: Report, recipe: Recipe, executor: Executor, spool: Spool, quick: bool) -> None:
+    source = open_source(report.source)
+    description = source.describe()
+    schema = resolve(recipe, description)
+    executor.check_access(source.storage, None)
+    for kind, detail in getattr(source, "oddities", tuple)():
+        report.add("note", kind, detail)
+    scanned = scan_all(source, schema, recipe, executor, spool, shown=True)
+    kept, faults = scanned.kept, scanned.faults
+    errors: dict[str, dict[int, str]] = defaultdict(dict)
+    warnings = defaultdict(dict, {_KINDS.get(kind, kind): details for kind, details in scanned.warnings.items()})
+    numbers = _Numbers(report, schema, description, kept, spool) if kept else None
+    tasks: list[WatchTask] = []
+    room = 0
+    for episode in kept:
+        assert numbers
+        number = episode.source.number
+        if (idle := int((~numbers.moves(episode, IDLE)).sum())) > _MANY_IDLE * episode.length:
+            warnings["idle steps"][number] = f"nothing moves in {idle:,} of {episode.length:,} steps; see drop_idle="
+        if not all(map(str.strip, episode.texts)):
+            warnings["missing instruction"][number] = "it is blank" + " in some steps" * (len(episode.texts) > 1)
+        if schema.keys and not quick:
+            if room <= 0:
+                tasks.append(WatchTask(source, list(schema.cameras), schema.fps, []))
+                room = min(_WATCHED, sum(e.length for e in kept[:_WATCHED]) // (4 * executor.slots))
+            tasks[-1].episodes.append((number, episode.footage, episode.first_frame, numbers.moves(episode, 5 * IDLE)))
+            room -= episode.length
+    faults |= spot_check_all(source, kept, executor) if quick else {}
+    for number, fault in faults.items():
+        errors[fault.reason][number] = fault.detail
+    with Progress("decoding", sum(len(task.episodes) for task in tasks), "episodes") as progress:
+        for place, found in executor.run(watch, tasks):
+            for number, kind, detail, is_bad in found:
+                (errors if is_bad else warnings)[kind][number] = detail
+            progress.advance(len(tasks[place].episodes))
+    for level, kinds in zip(LEVELS, (errors, warnings), strict=False):
+        for kind, details in sorted(kinds.items()):
+            report.add_each(level, kind, details)
+    bad = {number for details in errors.values() for number in details}
+    usable = [episode.length for episode in kept if episode.source.number not in bad]
+    report.episodes, report.usable_episodes, report.usable_steps = scanned.count, len(usable), sum(usable)
+
+
+def examine(source: str, recipe: Recipe, executor: Executor, quick: bool) -> Report:
+    report = Report(source)
+    with _warnings_into(report), tempfile.TemporaryFile() as file:
+        try:
+            _examine(report, recipe, executor, Spool(file), quick)
+        except SourceError as error:
+            report.add("error", "unusable dataset", str(error).rstrip("."))
+    report.findings.sort(key=lambda finding: LEVELS.index(finding.level))
+    return report

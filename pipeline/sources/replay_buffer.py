@@ -1,0 +1,178 @@
+"""Diffusion Policy's ReplayBuffer as a source: arrays under data/, cut into episodes by meta/episode_ends.
+
+docs/adding-a-source.md walks through this file.
+"""
+
+import hashlib
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.sources import BadEpisode, CameraInfo, Column, Description, Episode, Steps
+from pipeline.sources.images import check_size
+from pipeline.sources.json_files import read_object
+from pipeline.sources.zarr_arrays import METADATA, ZarrArray
+from roboshard.errors import SourceError
+from roboshard.geometry import Pixels
+from roboshard.manifest import MAX_WIDTH
+from roboshard.npy import Array
+from roboshard.storage import FileInfo, Storage
+
+FORMAT = 1  # of the attributes that our export adds
+INSTRUCTION = "instruction_index"
+MAX_EPISODES = 10_000_000
+MAX_STEPS = 1_000_000  # in an episode
+_BLOCK = 64  # episodes
+_DECODED = 16 << 20  # bytes of one camera's pictures at a time, unless a chunk is more
+
+_log = logging.getLogger("roboshard")
+
+
+@dataclass(frozen=True, slots=True)
+class _Film:
+    """One camera in one episode."""
+
+    camera: str
+    start: int
+    stop: int
+    scale: int  # 255 for floats from 0 to 1
+    stamp: str  # changes when its chunks do, which voids the receipts
+
+
+def _find(storage: Storage, folder: str) -> FileInfo | None:
+    return next(filter(None, (storage.stat(f"{folder}/{name}") for name in METADATA)), None)
+
+
+def _is_camera(array: ZarrArray) -> bool:
+    return len(array.shape) == 4 and 3 in (array.shape[1], array.shape[3]) and sorted(array.shape[1:])[1] > 4
+
+
+def recognize(storage: Storage, files: Sequence[FileInfo]) -> "ReplayBufferSource | None":
+    ends = _find(storage, "meta/episode_ends")
+    return ReplayBufferSource(storage, files, ZarrArray(storage, ends)) if ends else None
+
+
+class ReplayBufferSource:
+    def __init__(self, storage: Storage, files: Sequence[FileInfo], ends: ZarrArray) -> None:
+        self.storage, self._ends = storage, ends
+        self._chunks: dict[str, dict[int, list[FileInfo]]] = defaultdict(lambda: defaultdict(list))
+        for file in sorted(files, key=lambda file: file.path):
+            if match := re.fullmatch(r"data/(.+?)/(?:c[./])?(\d+)(?:[./]\d+)*", file.path):
+                self._chunks[match[1]][int(match[2])].append(file)
+        self._arrays: dict[str, ZarrArray] = {}
+        # An array whose chunks are all lost has only its metadata, and listings leave out names with a leading dot.
+        for name in sorted({*self._chunks, "action", "state", "reward"}):
+            if found := _find(storage, f"data/{name}"):
+                try:
+                    self._arrays[name] = ZarrArray(storage, found, may_be_sparse=name == "reward")
+                except SourceError as error:
+                    _log.warning("%s, so it is left out.", error)
+        attributes = storage.stat(".zattrs")
+        own = read_object(storage, attributes).get("roboshard") if attributes else None
+        self._own: dict[str, Any] = own if isinstance(own, dict) else {}
+        if self._own.get("format", FORMAT) != FORMAT:
+            raise SourceError(f"This export has format {self._own['format']}, and this roboshard reads up to {FORMAT}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_chunks": {}}
+
+    def describe(self) -> Description:
+        cameras = tuple(CameraInfo(name, name) for name, array in self._arrays.items() if _is_camera(array))
+        columns = {"episode_index": Column(False), "length": Column(False)} | {
+            name: Column(False, tuple(self._own.get("names", {}).get(name, ())))
+            for name, array in self._arrays.items()
+            if not _is_camera(array)
+        }
+        said = "instruction" if INSTRUCTION in columns and "instructions" in self._own else None
+        columns |= {said: Column(True)} if said else {}
+        action = ("action",) if "action" in columns else ()
+        state = tuple(name for name in ("state", "agent_pos", "robot_eef_pose", "obs") if name in columns)[:1]
+        reward = "reward" if "reward" in columns else None
+        return Description("zarr", self._own.get("fps"), cameras, columns, action, state, said, reward)
+
+    def _meta(self, array: ZarrArray) -> list[int]:
+        if array.shape != self._ends.shape[:1] or not 0 < array.shape[0] <= MAX_EPISODES:
+            raise SourceError(f"{array.path} has the shape {array.shape}; it must list 1 to {MAX_EPISODES:,} episodes.")
+        values = array.read(0, array.shape[0])
+        if not (values >= 0).all() or (values % 1).any() or (values[1:] < values[:-1]).any():
+            raise SourceError(f"{array.path} must hold whole numbers that never fall.")
+        return [int(value) for value in values]
+
+    def episodes(self, cameras: Sequence[str]) -> list[Episode]:
+        ends, numbered = self._meta(self._ends), _find(self.storage, "meta/episode_index") if self._own else None
+        numbers = self._meta(ZarrArray(self.storage, numbered)) if numbered else range(len(ends))
+        if len(set(numbers)) < len(ends):
+            raise SourceError("meta/episode_index names an episode twice.")
+        if longer := [array for array in self._arrays.values() if array.shape[0] > ends[-1]]:
+            _log.warning(
+                "%s goes on after the last episode's end at %d; the rest is ignored.", longer[0].path, ends[-1]
+            )
+        scales = {camera: self._scale(self._arrays[camera]) for camera in cameras}
+        episodes = []
+        for number, start, stop in zip(numbers, [0, *ends[:-1]], ends, strict=True):
+            films = tuple(_Film(c, start, stop, scale, self._stamp(c, start, stop)) for c, scale in scales.items())
+            episodes.append(Episode(number, str(number), number // _BLOCK, (start, stop, films)))
+        return episodes
+
+    def _scale(self, array: ZarrArray) -> int:
+        """Floats are from 0 to 255, as in Push-T, or from 0 to 1. The first picture decides for the whole camera."""
+        _, shorter, longer = sorted(array.shape[1:])
+        check_size(shorter, longer, array.path)
+        return 255 if array.dtype.kind == "f" and array.read(0, 1).max() <= 1 else 1
+
+    def _stamp(self, camera: str, start: int, stop: int) -> str:
+        size, chunks = self._arrays[camera].chunk_steps, self._chunks[camera]
+        files = [chunks.get(place) for place in range(start // size, -(-min(stop, start + MAX_STEPS) // size))]
+        return hashlib.sha256(repr(files).encode()).hexdigest()
+
+    def read(self, episode: Episode, columns: Sequence[str]) -> Steps:
+        start, stop, films = episode.place
+        if not 0 < stop - start <= MAX_STEPS:
+            found = f"meta/episode_ends gives it {stop - start:,} steps, and it must have 1 to {MAX_STEPS:,}"
+            raise BadEpisode("no rows" if start == stop else "wrong length", found)
+        own = {"episode_index": episode.number, "length": stop - start}
+        values = {
+            name: np.full((stop - start, 1), own[name]) if name in own else self._column(name, start, stop)
+            for name in columns
+        }
+        return Steps(stop - start, values, films, (FileInfo("data/", 0, ""),), {}, {})
+
+    def _column(self, name: str, start: int, stop: int) -> Array:
+        if name == "instruction" and name not in self._arrays:
+            numbers, texts = self._column(INSTRUCTION, start, stop)[:, 0], np.array(self._own["instructions"], object)
+            if not np.isin(numbers, np.arange(len(texts))).all():
+                raise BadEpisode("unknown task", f"data/{INSTRUCTION} names a text that .zattrs does not list")
+            return np.asarray(texts[numbers.astype(np.int64)])
+        if (width := math.prod(self._arrays[name].shape[1:])) > MAX_WIDTH:
+            raise BadEpisode("vector too wide", f"data/{name} has {width:,} values a step; the limit is {MAX_WIDTH}")
+        return self._arrays[name].read(start, stop).reshape(stop - start, width)
+
+    def frames(
+        self, footage: Sequence[_Film], start: int, stop: int, threads: int
+    ) -> Generator[Sequence[Pixels], None, None]:
+        streams = [self._pictures(film, film.start + start, film.start + stop) for film in footage]
+        yield from zip(*streams, strict=True) if streams else [()] * (stop - start)
+
+    def _pictures(self, film: _Film, start: int, stop: int) -> Iterator[Pixels]:
+        array = self._arrays[film.camera]
+        at_once = array.chunk_steps * max(
+            1, _DECODED // (array.chunk_steps * math.prod(array.shape[1:]) * array.dtype.itemsize)
+        )
+        for first in range(start - start % at_once, stop, at_once):
+            block = array.read(max(first, start), min(first + at_once, stop))
+            block = block if block.shape[3] == 3 else block.transpose(0, 2, 3, 1)
+            if block.dtype != np.uint8:
+                block = np.rint(block * film.scale)
+                if not ((block >= 0) & (block <= 255)).all():
+                    found = f"{array.path} near step {first:,} has values outside 0 to {255 // film.scale}"
+                    raise BadEpisode("not a colour picture", found)
+            yield from np.ascontiguousarray(block, np.uint8)
+
+    def close(self) -> None:
+        """Nothing stays open."""

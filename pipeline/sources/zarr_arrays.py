@@ -1,0 +1,96 @@
+"""Zarr arrays in any storage, read so that a lost chunk is an error and no codec runs code."""
+
+import json
+import math
+import re
+from typing import Any
+
+import zarr
+from zarr.core.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
+
+from pipeline.sources.base import BadEpisode
+from pipeline.sources.json_files import read_object
+from roboshard.errors import NotFoundError, RoboshardError, SourceError, summary
+from roboshard.npy import Array
+from roboshard.storage import FileInfo, Storage
+
+METADATA = (".zarray", "zarr.json")  # of format 2, and of 3
+MAX_CHUNK_BYTES = 1 << 30
+# Others, such as pickle, could run code.
+_CODECS = {"blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "delta", "shuffle", "bytes", "transpose", "crc32c"}
+_CODECS |= {"sharding_indexed"}
+
+
+def _codecs(record: dict[str, Any]) -> set[str]:
+    named = [record.get(key) for key in ("compressor", "filters", "codecs", "storage_transformers")]
+    return {name.removeprefix("numcodecs.") for name in re.findall(r'"(?:id|name)": "([^"]*)"', json.dumps(named))}
+
+
+class _Files(dict[str, Buffer]):
+    """What zarr takes for a dictionary of an array's files."""
+
+    def __init__(self, owner: "ZarrArray") -> None:
+        self._owner = owner
+
+    def __missing__(self, key: str) -> Buffer:
+        owner = self._owner
+        if key in (*METADATA, ".zattrs"):
+            if key != owner.metadata_name:
+                raise KeyError(key)
+            return Buffer.from_bytes(owner.metadata)
+        try:
+            return Buffer.from_bytes(owner.storage.read(f"{owner.path}/{key}", 2 * MAX_CHUNK_BYTES))
+        except NotFoundError:
+            if owner.may_be_sparse:
+                raise KeyError(key) from None
+            found = f"{owner.path}/{key} does not exist; if it was all zeros, save with write_empty_chunks"
+            raise BadEpisode("missing data file", found) from None
+        except OSError as error:
+            self.failure = error
+            raise
+
+
+class ZarrArray:
+    """Small when pickled."""
+
+    def __init__(self, storage: Storage, file: FileInfo, may_be_sparse: bool = False) -> None:
+        self.storage, self.may_be_sparse = storage, may_be_sparse
+        self.path, _, self.metadata_name = file.path.rpartition("/")
+        record = read_object(storage, file)
+        self.metadata = json.dumps(record).encode()
+        if unknown := _codecs(record) - _CODECS:
+            raise SourceError(
+                f"{self.path} uses the codec {min(unknown)!r}; roboshard reads {', '.join(sorted(_CODECS))}"
+            )
+        try:
+            array = self._open(_Files(self))
+            self.shape, self.dtype, whole = array.shape, array.dtype, array.shards or array.chunks
+        except Exception as error:  # zarr raises whatever its parsing runs into
+            raise SourceError(f"{file.path} does not describe an array ({summary(error)})") from None
+        if not self.shape or self.dtype.kind not in "biuf":
+            raise SourceError(f"{self.path} is {self.dtype} {self.shape}, where steps of numbers are needed")
+        if not 0 < math.prod(whole) * self.dtype.itemsize <= MAX_CHUNK_BYTES:
+            raise SourceError(f"{self.path} has chunks of {whole}, and the limit is {MAX_CHUNK_BYTES:,} bytes")
+        self.chunk_steps: int = whole[0]
+
+    def _open(self, files: Any) -> Any:
+        store = MemoryStore(files, read_only=True)
+        return zarr.open_array(store, mode="r", zarr_format=2 if self.metadata_name == ".zarray" else 3)
+
+    def read(self, start: int, stop: int) -> Array:
+        if stop > self.shape[0]:
+            raise BadEpisode(
+                "wrong length", f"{self.path} has {self.shape[0]:,} steps, and the episode ends at {stop:,}"
+            )
+        files = _Files(self)
+        try:
+            values: Array = self._open(files)[start:stop]
+        except (RoboshardError, MemoryError):
+            raise
+        except Exception as error:  # each codec has errors of its own, and some are OSErrors
+            if error is getattr(files, "failure", None):
+                raise
+            found = f"a chunk of {self.path} near step {start:,} is damaged ({summary(error)[:200]})"
+            raise BadEpisode("unreadable chunk", found) from None
+        return values

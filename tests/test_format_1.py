@@ -1,0 +1,58 @@
+"""tests/stores/format-1 was written once, and every later release must read it. Never write it again."""
+
+import hashlib
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from roboshard.store import Store
+from tests.recordings import shown, shown_in
+from tests.support import read_all
+
+STORE = Path(__file__).parent / "stores/format-1"
+ID = "9f6b834f4efa0d5f27e982b79c2176cfdedd4480519056f647e2aa37fe57e1df"
+SAID = ["turn left"] * 3 + ["lift the café cup"] * 2
+
+
+def test_it_is_read_verified_and_copied(run, store):
+    data = read_all(STORE, extra=["force"])
+    assert data["raw_action"][:, :3].tolist() == [[0, 0, 0], [1, 0, 1], [2, 0, 2], [3, 1, 0], [4, 1, 1]]
+    assert [[shown_in(image) for image in step] for step in data["image"]] == [[(r, 0), (r, 1)] for r in range(5)]
+    assert data["instruction"].tolist() == SAID
+    assert data["action_is_pad"].sum(1).tolist() == [0, 0, 1, 0, 1]
+    np.testing.assert_allclose(data["action"][:, 0], (np.arange(5) - 1) / np.sqrt(2 / 3), rtol=1e-6)
+    assert data["force"][:, 0].tolist() == [0, 0.25, 0.5, 0.75, 1]
+    assert read_all(STORE, split="val", chunk=1, normalize="none")["action"][:, 0].tolist() == [3, 4]
+    assert Store(STORE).provenance(ID)["format"] == 1
+    assert run("verify", shutil.copytree(STORE, store.with_name("plain")), "--all")[0] == 0
+    assert run("copy", STORE, store)[1].endswith(f"@{ID}\n")
+
+
+def test_a_reader_made_from_the_specification_alone():
+    def checked(path, sha256):
+        data = (STORE / path.format(sha256)).read_bytes()
+        assert hashlib.sha256(data).hexdigest() == sha256
+        return data
+
+    def table(entry):
+        data, sums = (checked("objects/{}.npy", entry[part]["sha256"]) for part in ("data", "checksums"))
+        blocks = [data[start : start + 16384] for start in range(0, len(data), 16384)]
+        assert list(map(xxh3_64_intdigest, blocks)) == np.load(io.BytesIO(sums)).tolist()
+        return np.load(io.BytesIO(data))
+
+    manifest = json.loads(checked("versions/{}.json", (STORE / "tags/latest").read_text()))
+    texts = json.loads(checked("objects/{}.json", manifest["instructions"]["sha256"]))
+    assert [texts[number] for number in table(manifest["tracks"]["instruction"])] == SAID
+    assert table(manifest["episodes"])[["start", "length", "split"]].tolist() == [(0, 3, 0), (3, 2, 1)]
+    for row, entry in enumerate(table(manifest["index"])):
+        shard = checked("shards/{}.tar", manifest["shards"][entry["shard"]]["sha256"])
+        ranges = [shard[start : start + size] for start, size in zip(entry["offset"], entry["length"], strict=True)]
+        assert list(map(xxh3_64_intdigest, ranges)) == entry["xxh3"].tolist()
+        for place, camera in enumerate(manifest["cameras"]):
+            picture = np.frombuffer(ranges[place], np.uint8).reshape(camera["height"], camera["width"], 3)
+            assert shown(picture) == (row, place)
+        assert table(manifest["tracks"]["action"])[row, 0] == row
