@@ -1,7 +1,6 @@
 """Arrays parked in a temporary file, so that the driver's memory does not grow with the number of steps."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -19,16 +18,19 @@ class Parked:
 
 class Spool:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+        self._file, self._size, self._at_end = file, 0, True
 
     def park(self, array: Array) -> Parked:
-        parked = Parked(self._file.seek(0, os.SEEK_END), array.dtype, array.shape)
-        self._file.write(array.tobytes())
+        if not self._at_end:  # seeking empties the buffer
+            self._file.seek(self._size)
+        parked, self._at_end = Parked(self._size, array.dtype, array.shape), True
+        self._size += self._file.write(array.tobytes())
         return parked
 
     def fetch(self, parked: Parked, start: int = 0, stop: int | None = None) -> Array:
         """Rows start .. stop - 1, as far as there are any."""
         rows = len(range(parked.shape[0])[start:stop])
         row_bytes = math.prod(parked.shape[1:]) * parked.dtype.itemsize
+        self._at_end = False
         self._file.seek(parked.offset + start * row_bytes)
         return np.frombuffer(self._file.read(rows * row_bytes), parked.dtype).reshape(rows, *parked.shape[1:])

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +14,7 @@ Method = Literal["mean_std", "quantile", "min_max", "none"]
 
 METHODS: tuple[Method, ...] = ("mean_std", "quantile", "min_max", "none")
 IDLE = 0.01  # standard deviations a step, below which nothing counts as moving
-_BLOCK = 1 << 20
+_BLOCK = 1 << 14
 _MEMORY = 128 << 20
 
 
@@ -90,8 +89,18 @@ def _float32(value: float) -> float:
 
 
 def _exact_sum(blocks: Iterable[NDArray[np.float64]]) -> float:
-    """The correctly rounded sum, which no order of terms and no processor changes."""
-    return math.fsum(chain.from_iterable(block.data for block in blocks))
+    """The correctly rounded sum, which no order of terms and no processor changes. The blocks are used up."""
+    sums = []
+    for rest in blocks:
+        # Adding and taking away a large power of two leaves each term's top bits, on a grid so coarse that their sum
+        # is exact (Rump, Ogita and Oishi, 2008). The same is then done with what remains.
+        while 0 < (largest := max(rest.max(), -rest.min())) < math.inf:
+            lever = math.ldexp(4 * _BLOCK, math.frexp(largest)[1])
+            top = rest + lever - lever
+            sums.append(top.sum())
+            rest -= top
+        sums.append(largest)  # 0, unless a term is not finite
+    return math.fsum(sums)
 
 
 def measure(name: str, values: Floats) -> Dimension:

@@ -184,7 +184,7 @@ def test_a_build_that_cannot_fit_refuses_before_it_writes(recording, store, monk
     monkeypatch.setattr(LocalStorage, "free_bytes", lambda _: 3_000_000)
     with pytest.raises(StorageError, match=r"needs 13\.\d MB.* has 3.0 MB free.*--codec jpeg needs"):
         build(recording, store, image_size=224)
-    assert not store.exists()
+    assert not [path for path in store.rglob("*") if path.is_file()]
     assert build(recording, store, image_size=224, codec="jpeg").bytes < 3_000_000
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import tarfile
 from fractions import Fraction
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from pipeline.packing import pack
-from roboshard import ConfigError, DamagedError, StoreError, chunking, npy, settings, tar
+from roboshard import ConfigError, DamagedError, StoreError, chunking, normalization, npy, settings, tar
 from roboshard.geometry import scaled_size
 from roboshard.index import EPISODE, index_dtype
 from roboshard.manifest import parse_manifest
@@ -61,6 +62,12 @@ def test_statistics_are_exact_and_do_not_depend_on_order(values, random):
     assert measured.mean == np.float32(float(sum(map(Fraction, values.tolist())) / len(values)))
     for field, expected in reference.statistics(values).items():
         assert getattr(measured, field) == pytest.approx(expected, rel=1e-6, abs=1e-9)
+
+
+@given(arrays(np.float32, st.integers(1, 30), elements=st.floats(width=32, allow_nan=False, allow_infinity=False)))
+def test_sums_are_those_of_fsum_at_any_scale(values):
+    for terms in (np.tile(np.float64(values), 500), np.square(np.float64(values) - 0.1)):
+        assert normalization._exact_sum([terms.copy()]) == math.fsum(terms)
 
 
 def test_statistics_of_a_large_dataset_are_taken_a_few_dimensions_at_a_time(monkeypatch):

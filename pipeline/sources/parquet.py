@@ -119,9 +119,8 @@ def _plain(array: Any) -> Array:
     return np.from_dlpack(array)
 
 
-def to_integers(column: Any, where: str) -> Ints:
-    """(rows,) from integers, or from doubles that hold them."""
-    values = to_numbers(column, where)
+def to_integers(values: Array, where: str) -> Ints:
+    """(rows,) from (rows, 1) of integers, or of doubles that hold them."""
     whole = values.dtype.kind != "f" or bool(((abs(values) < 2**53) & (values == np.floor(values))).all())
     if not whole or values.size != len(values):
         raise BadEpisode("wrong column type", f"{where} must hold one whole number in every row")

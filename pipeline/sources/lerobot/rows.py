@@ -1,5 +1,6 @@
 """Finding an episode's rows in the data files."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,22 +9,61 @@ import numpy as np
 
 from pipeline.sources.base import BadEpisode
 from pipeline.sources.lerobot.places import Pointer
-from pipeline.sources.parquet import open_parquet, read_columns, to_integers
+from pipeline.sources.parquet import is_text, open_parquet, read_columns, to_integers, to_numbers, to_texts
 from roboshard.chunking import Ints
+from roboshard.npy import Array
 from roboshard.storage import FileInfo, Storage
+
+
+class _Table:
+    """Some columns of a file. Each becomes numbers once, which is far quicker than once for each episode."""
+
+    def __init__(self, arrow: Any) -> None:
+        self.arrow = arrow
+        self.is_text = {field.name: is_text(field.type) for field in arrow.schema}
+        self._numbers: dict[str, Array | None] = {}
+
+    def numbers(self, name: str) -> Array | None:
+        """None if any row is odd, since then each episode must be judged by itself."""
+        if name not in self._numbers:
+            self._numbers[name] = None
+            with contextlib.suppress(BadEpisode):
+                values = to_numbers(self.arrow[name], "")
+                self._numbers[name] = None if np.isnan(values).any() else values
+        return self._numbers[name]
 
 
 @dataclass(frozen=True)
 class Rows:
     file: FileInfo
     positions: range | tuple[int, ...]  # in the file, by frame
-    table: Any
+    table: _Table
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.table.is_text
+
+    def _arrow(self, name: str) -> Any:
+        column, rows = self.table.arrow[name], self.positions
+        return column.slice(rows.start, len(rows)) if isinstance(rows, range) else column.take(list(rows))
+
+    def numbers(self, name: str) -> Array:
+        whole, rows = self.table.numbers(name), self.positions
+        if whole is None:
+            return to_numbers(self._arrow(name), f"{name} in {self.file.path}")
+        return whole[rows.start : rows.stop] if isinstance(rows, range) else whole[list(rows)]
+
+    def integers(self, name: str) -> Ints:
+        return to_integers(self.numbers(name), f"{name} in {self.file.path}")
+
+    def column(self, name: str) -> Array:
+        return to_texts(self._arrow(name)) if self.table.is_text[name] else self.numbers(name)
 
 
 def _by_episode(table: Any, file: FileInfo) -> dict[int, Ints]:
     if "episode_index" not in table.column_names:
         raise BadEpisode("missing column", f"{file.path} has no column 'episode_index'")
-    owners = to_integers(table["episode_index"], f"episode_index in {file.path}")
+    where = f"episode_index in {file.path}"
+    owners = to_integers(to_numbers(table["episode_index"], where), where)
     order = np.argsort(owners, kind="stable")
     numbers, starts = np.unique(owners[order], return_index=True)
     return dict(zip(numbers.tolist(), np.split(order, starts[1:]), strict=False))
@@ -45,8 +85,8 @@ class RowFinder:
         if self._loaded != (file, tuple(columns)):
             self._loaded = self._table = None
             with open_parquet(self._storage, file) as parquet:
-                self._table = read_columns(parquet, ("episode_index", "frame_index", *columns), file).combine_chunks()
-            self._groups = {} if self._shared is None else _by_episode(self._table, file)
+                table = read_columns(parquet, ("episode_index", "frame_index", *columns), file).combine_chunks()
+            self._table, self._groups = _Table(table), {} if self._shared is None else _by_episode(table, file)
             self._loaded = (file, tuple(columns))
 
     def _episodes_in(self, file: FileInfo) -> set[int]:
@@ -77,21 +117,22 @@ class RowFinder:
         if file is None or (self._shared is not None and number not in self._groups):
             file = self._search(number, pointer)
             self._load(file, columns)
-        positions = np.arange(self._table.num_rows) if self._shared is None else self._groups[number]
+        positions = np.arange(self._table.arrow.num_rows) if self._shared is None else self._groups[number]
         if not len(positions):
             raise BadEpisode("no rows", f"{file.path} is empty")
         rows = self._select(file, positions)
-        if "frame_index" not in rows.table.column_names:
+        if "frame_index" not in rows:
             return rows
-        frames = to_integers(rows.table["frame_index"], f"frame_index in {file.path}")
+        frames, counted = rows.integers("frame_index"), np.arange(len(positions))
+        if (frames == counted).all():
+            return rows
         order = np.argsort(frames)
-        if (frames[order] != np.arange(len(frames))).any():
+        if (frames[order] != counted).any():
             found = f"frame_index in {file.path} does not count 0 to {len(frames) - 1}, each once"
             raise BadEpisode("missing or repeated rows", found)
-        return rows if (frames == frames[order]).all() else self._select(file, positions[order])
+        return self._select(file, positions[order])
 
     def _select(self, file: FileInfo, positions: Ints) -> Rows:
-        first, count = int(positions[0]), len(positions)
-        if (np.diff(positions) == 1).all():
-            return Rows(file, range(first, first + count), self._table.slice(first, count))
-        return Rows(file, tuple(positions.tolist()), self._table.take(positions))
+        listed = positions.tolist()
+        run = range(listed[0], listed[0] + len(listed))
+        return Rows(file, run if listed == list(run) else tuple(listed), self._table)

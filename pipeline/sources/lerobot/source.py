@@ -17,7 +17,7 @@ from pipeline.sources.lerobot.layout import INFO, Listing
 from pipeline.sources.lerobot.metadata import Record, read_episodes, read_tasks, tasks_file
 from pipeline.sources.lerobot.places import Pointer, locate
 from pipeline.sources.lerobot.rows import RowFinder, Rows
-from pipeline.sources.parquet import is_numeric, is_text, open_parquet, to_integers, to_numbers, to_texts
+from pipeline.sources.parquet import is_numeric, is_text, open_parquet
 from pipeline.sources.video import Clip
 from roboshard.npy import Array
 from roboshard.storage import FileInfo, Storage
@@ -174,22 +174,21 @@ class LeRobotSource:
         return Steps(length, values, footage, (rows.file,), absent, warnings)
 
     def _irregular_stamps(self, rows: Rows) -> Array | None:
-        if "timestamp" not in rows.table.column_names:
+        if "timestamp" not in rows:
             return None
-        stamps = to_numbers(rows.table["timestamp"], f"timestamp in {rows.file.path}")[:, 0].astype(np.float64)
+        stamps = rows.numbers("timestamp")[:, 0].astype(np.float64)
         return None if (abs(stamps * self._info.fps - np.arange(len(stamps))) < 0.5).all() else stamps
 
     def _column(self, name: str, rows: Rows, record: Record) -> Array:
         length = len(rows.positions)
-        if name == TASK and "task_index" in rows.table.column_names and self._tasks_file:
-            numbers = to_integers(rows.table["task_index"], f"task_index in {rows.file.path}").tolist()
-            if unknown := set(numbers).difference(self._tasks):
+        if name == TASK and "task_index" in rows and self._tasks_file:
+            numbers = rows.integers("task_index").tolist()
+            if unknown := [number for number in set(numbers) if number not in self._tasks]:
                 found = f"{rows.file.path} uses task {min(unknown)}, which {self._tasks_file.path} does not list"
                 raise BadEpisode("unknown task", found)
             return np.array([self._tasks[number] for number in numbers], object)
-        if name in rows.table.column_names and name != "episode_index":
-            column = rows.table[name]
-            return to_texts(column) if is_text(column.type) else to_numbers(column, f"{name} in {rows.file.path}")
+        if name in rows and name != "episode_index":
+            return rows.column(name)
         if name == TASK:
             return np.full(length, self._only_task(record), object)
         value = length if name == "length" else record.get(name)
