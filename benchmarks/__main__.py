@@ -21,6 +21,7 @@ BENCHMARKS = {
     "latents": "openx",
     "planning": "planning",
     "appending": "planning",
+    "console": "planning",
     "soak": "soak",
     "closed_loop": "closed_loop",
     "real_data": "training",

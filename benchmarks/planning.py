@@ -1,4 +1,4 @@
-"""Planning very many episodes, and adding a few."""
+"""Planning very many episodes, adding a few, and listing them."""
 
 import json
 import os
@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from benchmarks.datasets import WORK, write_parquet
 from benchmarks.measure import Result, in_turns
+from roboshard.marks import Marks
 from roboshard.store import open_version
+from tests import consoles
 from tests.recordings import FPS, write_video
 from tests.support import build
 
@@ -86,3 +88,19 @@ def appending():
     blocks = len(np.unique(owners[new[version.index.span(0, version.samples)["shard"]]] // 64))
     written = f"{after.shards_written} shards written, {after.shards_reused} reused"
     yield Result("blocks rewritten for 1% more than 6,400 episodes", written, "", blocks, at_most=1, unit="")
+
+
+def console():
+    built = build(many(100_000, 4), WORK / "listed/many", cameras="none", workers=None)
+    Marks(dict.fromkeys(range(0, 100000, 2), "approved")).save(open_version(built).storage)
+    episodes = f"stores/many/{built.id}/episodes"
+    with consoles.serve(WORK / "listed", WORK / "runs") as server:
+        start = time.perf_counter()
+        server.get("stores/many"), server.get(episodes)
+        first, start = time.perf_counter() - start, time.perf_counter()
+        assert len(server.get(f"{episodes}?mark=unmarked&offset=49975")["episodes"]) == 25
+        last = time.perf_counter() - start
+    yield Result(
+        "console: a store of 100,000 episodes, half marked", "its first opening", "", first, at_most=1, unit=" s"
+    )
+    yield Result("the same", "the last page of a filter", "", last, at_most=1, unit=" s")

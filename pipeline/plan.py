@@ -100,7 +100,11 @@ def make_plan(
         _statistics(track, dimension_names(schema.vectors[track], widths, description), training, spool, recipe, pinned)
         for track in ("state", "action")
     )
-    exempt = [name in schema.unnormalized for name in schema.vectors["action"] for _ in range(widths[name])]
+    exempt = [
+        name in schema.unnormalized or (name in description.columns and place in description.columns[name].exempt)
+        for name in schema.vectors["action"]
+        for place in range(widths[name])
+    ]
     marked = (replace(dimension, exempt=own) for dimension, own in zip(action.dimensions, exempt, strict=True))
     action = replace(action, dimensions=tuple(marked)).using(action.method)
     native = recipe.image_size == "native"

@@ -24,6 +24,8 @@ class Resizer:
         height, width = scaled_size(size_of(picture), self._target, self._mode)
         if not isinstance(picture, av.VideoFrame):
             picture = picture[:, :, ::-1] if self._bgr else picture
+            if picture.shape[:2] == self._target and picture.flags.c_contiguous:
+                return picture
             if picture.shape[:2] == (height, width):
                 return centre(picture, self._target)
             picture = av.VideoFrame.from_ndarray(picture, "rgb24")

@@ -10,6 +10,8 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 from pipeline.estimate import check_room, estimate
 from pipeline.executors import Executor
 from pipeline.outcome import Built, Estimate
@@ -22,10 +24,12 @@ from pipeline.sources import open_source
 from pipeline.spool import Spool
 from pipeline.survey import survey
 from pipeline.writer import write_shard
+from roboshard.errors import ConfigError
 from roboshard.leases import Lease
 from roboshard.manifest import Layer
+from roboshard.marks import Marks
 from roboshard.progress import format_bytes
-from roboshard.storage import LocalStorage
+from roboshard.storage import LocalStorage, Storage
 from roboshard.store import Store, open_version
 
 _log = logging.getLogger("roboshard")
@@ -60,6 +64,7 @@ def run_build(
         if recipe.dry_run:
             layer_bytes = layering.bytes(layer_plan, layer_plan.shards) if layering and layer_plan else 0
             return replace(estimate(source, plan, executor.slots), layer_bytes=layer_bytes)
+        _check_marks(storage, plan)
         if not early:
             stack.enter_context(lease)
         stack.callback(lease.sweep)
@@ -78,7 +83,9 @@ def run_build(
         manifest = replace(write_objects(storage, description, schema, recipe, plan, made, spool), layers=layers)
         made += encoded
         skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
-        provenance = _provenance() | {"source": source.storage.location, "stats_from": pinned and str(pinned)}
+        origin = str(getattr(source, "version", source.storage.location))
+        provenance = _provenance() | {"source": origin, "stats_from": pinned and str(pinned)}
+        _check_marks(storage, plan)  # again, since someone may have been marking meanwhile
         lease.check()
         id = store.publish(manifest.to_bytes(), provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
 
@@ -90,6 +97,14 @@ def run_build(
     _log.info("%s: %d shards written, %d reused.", counts, len(made) - reused, reused)
     store_name = store_location.rstrip("/")
     return Built(store_name, id, len(plan.episodes), samples, size, len(made) - reused, reused, tuple(skipped))
+
+
+def _check_marks(storage: Storage, plan: Plan) -> None:
+    """A refusal, and not a change of the split: the id must follow from the source and the recipe alone."""
+    training = np.array([number for number in plan.episodes if plan.splits[number] == "train"], np.int64)
+    if (leaked := Marks.load(storage).leaked(training)).spans:
+        found = f"Episodes {leaked} are marked as held out in {storage.location}, and this build would train on them"
+        raise ConfigError(f"{found}. Name them in --val-episodes or --exclude.")
 
 
 def _provenance() -> dict[str, Any]:

@@ -48,7 +48,7 @@ def scan(task: ScanTask) -> list[Scanned | BadEpisode | None]:
 
 def _scan_episode(source: Source, schema: Schema, names: tuple[str, ...], episode: Episode) -> Scanned | None:
     steps = source.read(episode, names)
-    columns = steps.columns | {FRAME: np.arange(steps.length)[:, None]}
+    columns = steps.columns | {FRAME: steps.first_frame + np.arange(steps.length)[:, None]}
     for transform in schema.transforms:
         transformed = transform(columns)
         if transformed is None:

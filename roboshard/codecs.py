@@ -1,6 +1,6 @@
 """How a picture is stored in a shard."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import simplejpeg
@@ -10,6 +10,12 @@ from roboshard.geometry import Pixels
 
 JPEG_QUALITY = 95
 ZSTD_LEVEL = 1
+
+
+class DecodedJpeg(np.ndarray[Any, np.dtype[np.uint8]]):
+    """A picture that remembers its file, so that storing it again loses nothing. A slice or a copy forgets it."""
+
+    jpeg = b""
 
 
 class FrameCodec(Protocol):
@@ -56,6 +62,8 @@ class _Jpeg:
     extension = "jpg"
 
     def encode(self, picture: Pixels) -> tuple[bytes, bytes]:
+        if isinstance(picture, DecodedJpeg) and picture.jpeg:
+            return b"", picture.jpeg
         # Source video is nearly always 4:2:0 already, and 4:4:4 takes half as long again to decode.
         return b"", simplejpeg.encode_jpeg(picture, quality=JPEG_QUALITY, colorsubsampling="420")
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from roboshard import receipts
+from roboshard import marks, receipts
 from roboshard.errors import DamagedError, NotFoundError
 from roboshard.manifest import Blob
 from roboshard.storage import Storage
@@ -35,11 +35,15 @@ def check_files(storage: Storage, files: Mapping[str, Blob]) -> Iterator[tuple[s
 
 
 def check_records(store: Store, ids: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The faults of what no manifest covers: these versions' provenance, and every tag and receipt."""
+    """The faults of what no manifest covers: these versions' provenance, the marks, and every tag and receipt."""
     storage = store.storage
     for id in ids:
         if storage.stat(f"provenance/{id}.json") and not store.provenance(id):
             yield f"provenance/{id}.json", "does not match its checksum"
+    try:
+        marks.Marks.load(storage)
+    except DamagedError:
+        yield marks.PATH, "does not match its checksum, and no build can mend it: restore it, or delete it"
     if not storage.can_list:
         return
     for file in storage.list("tags"):

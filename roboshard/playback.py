@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 from roboshard import settings
-from roboshard.codecs import CODECS
+from roboshard.codecs import CODECS, DecodedJpeg, FrameCodec
 from roboshard.errors import ConfigError, DamagedError
 from roboshard.geometry import Pixels
-from roboshard.manifest import SPLITS, Shard
+from roboshard.manifest import SPLITS, Camera, Shard
 from roboshard.npy import Array
 from roboshard.version import Version
 
@@ -79,12 +79,18 @@ class Playback:
             for entry in self.version.entries(self.start + np.array(steps, np.int64)):
                 pictures: list[Pixels | None] = []
                 for field, camera in enumerate(manifest.cameras):
-                    picture = None
-                    if entry["length"][field]:
-                        picture = np.empty((camera.height, camera.width, 3), np.uint8)
-                        try:
-                            codec.decode(np.frombuffer(reader.read(entry, field), np.uint8), picture.reshape(-1))
-                        except ValueError as error:
-                            raise DamagedError(f"A picture of {self.version} cannot be decoded: {error}.") from None
-                    pictures.append(picture)
+                    body = reader.read(entry, field) if entry["length"][field] else None
+                    pictures.append(self._decode(codec, body, camera) if body else None)
                 yield pictures
+
+    def _decode(self, codec: FrameCodec, body: bytes, camera: Camera) -> Pixels:
+        picture = np.empty((camera.height, camera.width, 3), np.uint8)
+        try:
+            codec.decode(np.frombuffer(body, np.uint8), picture.reshape(-1))
+        except ValueError as error:
+            raise DamagedError(f"A picture of {self.version} cannot be decoded: {error}.") from None
+        if self.version.manifest.codec != "jpeg":
+            return picture
+        remembering = picture.view(DecodedJpeg)
+        remembering.jpeg = body
+        return remembering

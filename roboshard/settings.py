@@ -65,17 +65,25 @@ def choice(*valid: T) -> Parser[T]:
     return parse
 
 
-def integer(low: int, high: int = _END) -> Parser[int]:
-    def parse(name: str, value: Any) -> int:
+@dataclass(frozen=True)
+class Integer:
+    """A class, so that a form can read the bounds."""
+
+    low: int
+    high: int
+
+    def __call__(self, name: str, value: Any) -> int:
         whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d(_?\d){0,20}\s*", value):
             whole = True
-        if not whole or not low <= int(value) <= high:
-            bounds = f"of at least {low}" if high == _END else f"from {low} to {high}"
+        if not whole or not self.low <= int(value) <= self.high:
+            bounds = f"of at least {self.low}" if self.high == _END else f"from {self.low} to {self.high}"
             raise ConfigError(f"{name} must be a whole number {bounds}, not {value!r}.")
         return int(value)
 
-    return parse
+
+def integer(low: int, high: int = _END) -> Parser[int]:
+    return Integer(low, high)
 
 
 def real(low: float, high: float = math.inf) -> Parser[float]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import re
 from typing import Any
 
 from roboshard.errors import ConfigError, DamagedError, NotFoundError, StoreError, suggest
 from roboshard.manifest import MAX_BYTES, parse_manifest
+from roboshard.sealed import seal, unseal
 from roboshard.storage import open_storage
 from roboshard.version import Version
 
@@ -20,11 +20,6 @@ _TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
 def is_tag(name: str) -> bool:
     return not _ID_PREFIX.fullmatch(name)
-
-
-def _sealed(provenance: dict[str, Any]) -> bytes:
-    digest = hashlib.sha256(json.dumps(provenance).encode()).hexdigest()
-    return json.dumps(provenance | {"sha256": digest}, indent=1).encode()
 
 
 def check_tag(tag: str) -> str:
@@ -124,18 +119,15 @@ class Store:
     def provenance(self, id: str) -> dict[str, Any]:
         """Where and when a version was first built, or nothing if that is lost. It is outside the id."""
         try:
-            data = self.storage.read(f"provenance/{id}.json", MAX_BYTES)
-            record = dict(json.loads(data))
-            del record["sha256"]
-            return record if _sealed(record) == data else {}
-        except (NotFoundError, ValueError, TypeError, KeyError, RecursionError):
+            return unseal(self.storage.read(f"provenance/{id}.json", MAX_BYTES)) or {}
+        except NotFoundError:
             return {}
 
     def publish(self, manifest: bytes, provenance: dict[str, Any], tag: str | None) -> str:
         """Make a version visible. Its shards and objects must be in place."""
         id = hashlib.sha256(manifest).hexdigest()
         if not self.provenance(id):
-            self.storage.write(f"provenance/{id}.json", _sealed({"format": 1} | provenance))
+            self.storage.write(f"provenance/{id}.json", seal({"format": 1} | provenance))
         self.storage.write(f"versions/{id}.json", manifest)
         if tag:
             self.set_tag(tag, id)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -81,6 +82,11 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(wheel, repository, tmp_pa
         assert re.search(r"scored +\d+% of 12 episodes", printed)
         versions.add(re.search(r"version +\S+/tabletop@([0-9a-f]{64})", printed)[1])
     assert len(versions) == 1
+
+
+def test_the_wheel_has_the_consoles_page(wheel):
+    page = {str(path.relative_to(ROOT)) for path in ROOT.glob("train/console/static/*")}
+    assert {"train/console/static/index.html"} < page <= set(zipfile.ZipFile(wheel).namelist())
 
 
 def test_the_base_install_reads_a_store_and_says_what_a_build_lacks(wheel, arm, arm_recording, tmp_path):

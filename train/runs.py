@@ -3,12 +3,13 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
 import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from roboshard.errors import ConfigError, suggest
 
@@ -49,6 +50,29 @@ def read_record(path: Path, *needed: str) -> dict[str, Any]:
     raise ConfigError(f"{path} has format {number}, and this roboshard reads up to {FORMAT}. Upgrade roboshard.")
 
 
+def take_lock(file: IO[Any]) -> bool:
+    """It tries for a moment, since `is_locked` holds the lock while it looks."""
+    for _ in range(20):
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)
+            continue
+        except OSError:  # a file system without locks
+            pass
+        return True
+    return False
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 class Run:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if "://" in os.fspath(folder):
@@ -58,6 +82,8 @@ class Run:
         self.metrics = self.folder / "metrics.jsonl"
         self.status = self.folder / "status.json"
         self.stop_request = self.folder / "stop"
+        self.log = self.folder / "log.txt"
+        self.lock = self.folder / ".lock"
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"{step:08d}"
@@ -71,15 +97,24 @@ class Run:
     def held(self) -> Iterator[None]:
         """Be the only writer. The lock ends with the process, however that ends."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with open(self.folder / ".lock", "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"Another process is training in {self.folder}.") from None
-            except OSError:  # a file system without locks
-                pass
-            self.stop_request.unlink(missing_ok=True)
+        with open(self.lock, "a") as lock:
+            if not is_locked(self.lock):  # so it is left from an earlier run
+                self.stop_request.unlink(missing_ok=True)
+            if not take_lock(lock):
+                raise ConfigError(f"Another process is training in {self.folder}.")
+            with self._logged():
+                yield
+
+    @contextlib.contextmanager
+    def _logged(self) -> Iterator[None]:
+        logger, handler = logging.getLogger("roboshard"), logging.FileHandler(self.log, encoding="utf-8")
+        if not os.path.samestat(self.log.stat(), os.fstat(2)):  # the console sends all output there itself
+            logger.addHandler(handler)
+        try:
             yield
+        finally:
+            logger.removeHandler(handler)
+            handler.close()
 
     def report(self, state: str, **details: Any) -> None:
         write_record(self.status, {"state": state, "time": round(time.time()), **details})

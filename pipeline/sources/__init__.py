@@ -1,10 +1,12 @@
 """Dataset formats."""
 
+import re
 from importlib import metadata
 
 from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Source, Steps
 from roboshard.errors import SourceError
 from roboshard.storage import Storage, open_storage
+from roboshard.store import open_version
 
 __all__ = ["BadEpisode", "CameraInfo", "Column", "Description", "Episode", "Picture", "Source", "Steps", "open_source"]
 
@@ -23,6 +25,11 @@ def open_source(location: str) -> Source:
 
     storage = _open_storage(location)
     files = list(storage.list())
+    names_version = not files and "@" in location.rpartition("/")[2] and not location.startswith("hf://")
+    if names_version or any(re.fullmatch(r"versions/[0-9a-f]{64}\.json", file.path) for file in files):
+        from pipeline.sources.stored import StoredSource
+
+        return StoredSource(open_version(location))
     if not files:
         raise SourceError(f"There is no dataset at {storage.location}: it is empty or does not exist.")
     listing = Listing(files)

@@ -33,6 +33,7 @@ class Column:
     is_text: bool
     names: tuple[str, ...] = ()  # of a vector's dimensions, as far as the source gives them
     width: int | None = None  # as declared
+    exempt: tuple[int, ...] = ()  # dimensions of an action that are never normalized
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Steps:
     files: tuple[FileInfo, ...]  # that the columns come from
     absent: dict[str, BadEpisode]  # cameras whose file is missing
     warnings: dict[str, str]  # by kind; a build shows one of each kind
+    first_frame: int = 0  # the number of the first step, from which `frames` counts too
 
 
 class Source(Protocol):

@@ -1,0 +1,86 @@
+"""A version as a source, so that part of it, or another size or split of it, needs no original recording."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Steps
+from roboshard.geometry import Pixels
+from roboshard.manifest import SPLITS, object_path
+from roboshard.playback import Playback
+from roboshard.storage import FileInfo
+from roboshard.store import Store
+from roboshard.version import Version
+
+_BLOCK = 64  # episodes
+
+
+@dataclass(frozen=True, slots=True)
+class _Film:
+    index: str  # its hash, which stands for the pictures' checksums
+    episode: int
+    camera: int
+
+
+@lru_cache(maxsize=1)
+def _open(location: str, id: str) -> Version:
+    return Store(location).open(id)
+
+
+class StoredSource:
+    def __init__(self, version: Version) -> None:
+        self.storage, self._id = version.storage, version.id  # a manifest is too large to go with every task
+
+    @property
+    def version(self) -> Version:
+        return _open(self.storage.location, self._id)
+
+    def describe(self) -> Description:
+        manifest = self.version.manifest
+        columns = {name: Column(name == "instruction") for name in (*manifest.tracks, "episode_index", "length")}
+        for name, statistics in (("state", manifest.state), ("action", manifest.action)):
+            exempt = tuple(place for place, dimension in enumerate(statistics.dimensions) if dimension.exempt)
+            columns[name] = Column(False, tuple(statistics.names), exempt=exempt)
+        cameras = tuple(CameraInfo(camera.key, camera.name) for camera in manifest.cameras)
+        reward = "reward" if "reward" in columns else None
+        kind = f"{manifest.source_format.removesuffix(' shards')} shards"
+        return Description(kind, manifest.fps, cameras, columns, ("action",), ("state",), "instruction", reward)
+
+    def episodes(self, cameras: Sequence[str]) -> list[Episode]:
+        keys = [camera.key for camera in self.version.manifest.cameras]
+        places = {key: keys.index(key) if key in keys else None for key in cameras}
+        rows = self.version.episodes[["number", "split", "uid"]].tolist()
+        return [Episode(number, uid.decode(), number // _BLOCK, places, SPLITS[split]) for number, split, uid in rows]
+
+    def read(self, episode: Episode, columns: Sequence[str]) -> Steps:
+        stored, index = Playback.of(self.version, episode.number), self.version.manifest.index.data
+        own = {"episode_index": episode.number, "length": stored.length}
+        values = {name: np.full((stored.length, 1), own[name]) for name in columns if name in own}
+        values |= {name: np.array(stored.track(name)) for name in columns if name not in own}
+        if "instruction" in columns:
+            values["instruction"] = np.array(stored.instructions(), object)
+        lengths = self.version.entries(np.array([stored.start]))["length"][0]
+        films = {
+            key: _Film(index.sha256, episode.number, place) if place is not None and lengths[place] else None
+            for key, place in episode.place.items()
+        }
+        absent = {key: BadEpisode("missing video", f"it has no pictures of {key}") for key in films if not films[key]}
+        files = (FileInfo(object_path(index, "npy"), index.size, ""),)
+        return Steps(stored.length, values, tuple(films.values()), files, absent, {}, stored.first_frame)
+
+    def frames(
+        self, footage: Sequence[_Film | None], start: int, stop: int, threads: int
+    ) -> Generator[Sequence[Pixels | None], None, None]:
+        if not (film := next(filter(None, footage), None)):
+            yield from [[None] * len(footage)] * (stop - start)
+            return
+        stored = Playback.of(self.version, film.episode)
+        # A caller that asks for step 0 to learn the size gets the first that there is.
+        first = max(0, start - stored.first_frame)
+        for pictures in stored.pictures(range(first, first + stop - start)):
+            yield [pictures[film.camera] if film else None for film in footage]
+
+    def close(self) -> None:
+        """Nothing stays open."""

@@ -1,0 +1,129 @@
+"""The console's server: who may ask, what it reads, and runs that it did not see end."""
+
+import json
+import shutil
+
+import psutil
+import pytest
+
+from roboshard import ConfigError
+from roboshard.store import open_version
+from tests import consoles
+from tests.support import build, flip_byte, wait_until
+
+TINY = {"size": "tiny", "parameters": {"batch_size": "2", "log_freq": "1", "num_workers": "1"}}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, arm):
+    folder = tmp_path_factory.mktemp("console")
+    shutil.copytree(arm.store, folder / "stores/arm")
+    yield folder
+    consoles.end_runs(folder / "runs")
+
+
+@pytest.fixture(scope="module")
+def console(home):
+    with consoles.serve(home / "stores", home / "runs") as console:
+        yield console
+
+
+def until(console, run, *states):
+    return wait_until(lambda: (found := console.get(f"runs/{run}"))["state"] in states and found, 120)
+
+
+def test_every_call_needs_the_token_and_our_host_and_origin(console, arm):
+    assert console.address.startswith("127.0.0.1:")
+    calls = [("GET", "stores"), ("GET", f"stores/arm/{arm.id}/episodes/0/steps"), ("POST", "runs"), ("GET", "/docs")]
+    for method, route in calls:
+        for given in (None, "Bearer", f"Bearer {console.token}x", "Bearer é"):
+            assert console.ask(method, route, Authorization=given) == (401, {"code": "token", "detail": ""})
+    for header in ({"Host": "example.com"}, {"Origin": "http://example.com"}, {"Origin": "null"}):
+        assert console.ask("GET", "stores", **header)[0] == console.ask("GET", "/", **header)[0] == 403
+    assert console.ask("GET", "stores", Host="localhost:9", Origin="http://localhost:9")[0] == 200
+    assert console.ask("POST", "runs", **{"Content-Length": str(2 << 20)})[0] == 413
+
+
+def test_nothing_outside_the_two_folders_is_read(console, home, arm):
+    (home / "secret").write_text("secret")
+    (home / "stores/linked").symlink_to(arm.store)
+    for name in ("foreign", "leaky"):
+        (home / "runs" / name).mkdir(parents=True)
+        (home / "runs" / name / "config.json").write_text(json.dumps({"format": 1, "refs": [arm.ref], "settings": {}}))
+    (home / "runs/leaky/log.txt").symlink_to(home / "secret")
+    assert "linked" not in [store["name"] for store in console.get("stores")["stores"]]
+    routes = (
+        "stores/linked",
+        "stores/..",
+        "stores/%2e%2e%2fstores%2farm",
+        "runs/leaky",
+        "runs/..",
+        "/static/../app.py",
+    )
+    assert {console.ask("GET", route)[0] for route in (*routes, "stores/arm/latest/episodes")} == {404}
+    assert console.ask("POST", "runs/foreign/resume")[1]["code"] == "data_elsewhere"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"policy": "os:system"}, "policy"),
+        ({"parameters": {"output": "/tmp/x"}}, "no parameter 'output'"),
+        ({"parameters": {"steps": "0"}}, "--steps must be"),
+        ({"parameters": {"job_name": "a\nb"}}, "one line"),
+        ({"gpus": ["0; rm"]}, "unknown_gpu"),
+    ],
+)
+def test_a_wrong_form_starts_nothing(console, home, arm, change, words):
+    before = list(home.glob("runs/*"))
+    status, answer = console.ask("POST", "runs", {"store": "arm", "version": arm.id} | change)
+    assert (status, words in str(answer), list(home.glob("runs/*"))) == (400, True, before)
+
+
+def test_episodes_are_paged_and_filtered(console, arm):
+    route = f"stores/arm/{arm.id}"
+    console.send("PUT", f"{route}/marks", {"episodes": [1, 4], "mark": "rejected"})
+    page = console.get(f"{route}/episodes?mark=unmarked&offset=1&limit=2")
+    assert (page["total"], [(e["number"], e["split"]) for e in page["episodes"]]) == (4, [(2, "train"), (3, "val")])
+    assert console.ask("PUT", f"{route}/marks", {"episodes": [77], "mark": "approved"})[0] == 404
+    assert console.ask("POST", f"{route}/build", {"tag": "x"})[1]["code"] == "nothing_to_train"
+
+
+def test_a_held_out_episode_never_reaches_training(console, home, recording, run):
+    store = home / "stores/guarded"
+    first = build(recording, store, val_episodes=0, codec="jpeg", extra="force", resize="pad", chunk=4)
+    route = f"stores/guarded/{first.id}"
+    console.send("PUT", f"{route}/marks", {"episodes": [0], "mark": "approved"})
+    assert console.send("PUT", f"{route}/marks", {"episodes": [2], "mark": "held_out"})["versions"][0]["leaked"] == "2"
+    with pytest.raises(ConfigError, match="Episodes 2 are marked as held out"):
+        build(recording, store, val_ratio=0)
+    console.send("POST", f"{route}/build", {"unmarked": True})
+    built = wait_until(
+        lambda: (found := console.get("stores/guarded")["build"])["state"] in ("built", "failed") and found
+    )
+    assert open_version(f"{store}@{built['id']}").episodes["split"].tolist() == [1, 0, 1, 0]
+    found = json.loads(run("diff", first, f"{store}@curated", "--json")[1])
+    assert (found["changed"], {"codec", "extra", "resize", "chunk"} & found["recipe"].keys()) == ({"split": [2]}, set())
+    flip_byte(store / "marks.json", -30)
+    assert "marks.json does not match" in run("verify", store)[2]
+    assert ["error" in each for each in console.get("stores")["stores"]] == [False, True]
+
+
+def test_a_run_outlives_its_console_and_a_crash_is_explained(console, home, arm):
+    with consoles.serve(home / "stores", home / "runs") as brief:
+        name = brief.send("POST", "runs", {"store": "arm", "version": arm.id, **TINY})["name"]
+    until(console, name, "running")
+    assert console.ask("POST", f"runs/{name}/resume")[1]["code"] == "running"
+    (trainer,) = psutil.Process(json.loads((home / "runs" / name / "launch.json").read_text())["pid"]).children()
+    trainer.kill()
+    assert until(console, name, "crashed")["cause"] == "killed"
+
+    assert console.send("POST", f"runs/{name}/resume")["state"] == "starting"
+    console.send("POST", f"runs/{name}/stop")
+    assert until(console, name, "stopped", "crashed")["state"] == "stopped"
+
+
+def test_a_run_that_cannot_start_shows_the_trainers_error(console, arm):
+    console.set_driver(consoles.TWO_GPUS)
+    name = console.send("POST", "runs", {"store": "arm", "version": arm.id, "gpus": ["GPU-bbbb"], **TINY})["name"]
+    assert until(console, name, "crashed")["error"].startswith("--gpus is all, and torch finds 0 GPUs")

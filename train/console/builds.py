@@ -1,0 +1,103 @@
+"""Making a version from marks. It is built from another version's shards, by the same command that a user would run."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from roboshard import settings
+from roboshard.manifest import SPLITS
+from roboshard.marks import Marks
+from roboshard.store import check_tag
+from roboshard.version import Version
+from train.console.datasets import Datasets
+from train.console.guard import Refusal
+
+ROBOSHARD = (sys.executable, "-P", "-m", "roboshard")
+_PROGRESS = re.compile(r"(checking|writing): ([\d,]+)/([\d,]+)")
+
+
+@dataclass
+class Build:
+    state: Literal["checking", "writing", "built", "failed"] = "checking"
+    done: int = 0
+    total: int = 0
+    id: str = ""
+    error: str = ""
+
+
+def recipe(base: Version, marks: Marks, unmarked: bool) -> dict[str, Any]:
+    """What `base` holds out stays held out, so a model's validation is never spoiled by a later mark."""
+    manifest, numbers = base.manifest, base.episodes["number"]
+    held_out = np.isin(numbers, marks.numbers("held_out"))
+    taken = held_out | np.isin(numbers, marks.numbers("approved"))
+    if unmarked:
+        taken = ~np.isin(numbers, marks.numbers("rejected"))
+    held_out |= taken & (base.episodes["split"] == SPLITS.index("val"))
+    if not (taken & ~held_out).any():
+        raise Refusal(400, "nothing_to_train")
+    return {
+        "episodes": str(settings.ranges("", numbers[taken])),
+        "val_episodes": str(settings.ranges("", numbers[held_out])) or None,
+        "image_size": "native",
+        "normalize": manifest.action.method,
+        "extra": [name for name in manifest.tracks if name not in ("state", "action", "reward", "instruction")],
+        **{key: getattr(manifest, key) for key in ("resize", "codec", "chunk")},
+        **{key: manifest.recipe.get(key) for key in ("shard_mb", "allow_missing_video")},
+    }
+
+
+class Builds:
+    """The latest of each store."""
+
+    def __init__(self, datasets: Datasets) -> None:
+        self._datasets, self._starting = datasets, threading.Lock()
+        self._processes: dict[str, subprocess.Popen[str]] = {}
+        self.latest: dict[str, Build] = {}
+
+    def start(self, name: str, id: str, tag: str, unmarked: bool) -> None:
+        base, marks = self._datasets.version(name, id), self._datasets.marks(name)
+        options = recipe(base, marks, unmarked) | {"tag": check_tag(tag)}
+        with self._starting:
+            if name in self.latest and self.latest[name].state in ("checking", "writing"):
+                raise Refusal(409, "building")
+            self.latest[name] = Build()
+        threading.Thread(target=self._run, args=(name, base, marks, options), daemon=True).start()
+
+    def _run(self, name: str, base: Version, marks: Marks, options: dict[str, Any]) -> None:
+        build = self.latest[name]
+        try:
+            lines = self._follow(name, base, options)
+            if self._processes[name].returncode:
+                raise ChildProcessError("".join(lines).rpartition("error: ")[2][-2000:].strip())
+            self._datasets.change_marks(name, lambda now: replace(now, built=now.episodes == marks.episodes))
+            build.id, build.state = lines[-1].strip().rpartition("@")[2], "built"
+        except Exception as error:  # whatever it was, the page must not go on showing progress
+            build.error, build.state = str(error), "failed"
+
+    def _follow(self, name: str, base: Version, options: dict[str, Any]) -> list[str]:
+        """The command's lines, but for those of its progress."""
+        build, lines = self.latest[name], []
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as config:
+            json.dump(options, config, ensure_ascii=False)
+            config.flush()
+            command = [*ROBOSHARD, "build", str(base), base.storage.location, "--config", config.name]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+                self._processes[name] = process
+                for line in process.stdout or ():
+                    if match := _PROGRESS.match(line):
+                        build.state = "checking" if match[1] == "checking" else "writing"
+                        build.done, build.total = (int(count.replace(",", "")) for count in match.groups()[1:])
+                    else:
+                        lines.append(line)
+        return lines
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.terminate()

@@ -1,0 +1,65 @@
+"""Starting and stopping trainers, which are processes of their own and outlive the console."""
+
+import contextlib
+import os
+import platform
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+from train.console.builds import ROBOSHARD
+from train.console.guard import Refusal
+from train.runs import Run, is_locked, read_record, take_lock, write_record
+
+LAUNCH = "launch.json"
+ENDED = "The process ended with status "
+# The shell outlasts the trainer to write down how it ended. The command is in its arguments, and never in its text.
+_WATCHER = f'trap : TERM; "$@"; echo "{ENDED}$?."'
+
+
+def new_run(root: Path, job_name: str) -> Run:
+    words = re.sub(r"\W+", "-", job_name).strip("-")[:40] or "run"
+    root.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := root / f"{words}-{number}").mkdir()
+            break
+    return Run(folder)
+
+
+def is_alive(run: Run) -> bool:
+    return is_locked(run.lock) or is_locked(run.log)
+
+
+def launch(run: Run, job_name: str, arguments: Sequence[str], gpus: Sequence[str]) -> None:
+    """`gpus` are UUIDs, since CUDA and nvidia-smi may number the cards differently."""
+    devices: Mapping[str, str] = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    with open(run.log, "ab") as log:
+        # The trainer inherits this lock with its output, so it shows as alive from now on, to any console.
+        if not take_lock(log):
+            raise Refusal(409, "running")
+        record = {"job_name": job_name, "gpus": list(gpus), "host": platform.node(), "log_start": log.tell()}
+        process = subprocess.Popen(
+            ["sh", "-c", _WATCHER, "sh", *ROBOSHARD, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **devices, "PYTHONUNBUFFERED": "1"},
+            start_new_session=True,
+        )
+        write_record(run.folder / LAUNCH, record | {"pid": process.pid})
+    threading.Thread(target=process.wait, daemon=True).start()
+
+
+def stop(run: Run) -> None:
+    if is_locked(run.lock):
+        run.stop_request.touch()
+    elif is_locked(run.log):  # still starting, so it has nothing to save and does not look for the file yet
+        record = read_record(run.folder / LAUNCH, "host", "pid")
+        if record["host"] == platform.node():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(record["pid"], signal.SIGTERM)

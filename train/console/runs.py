@@ -1,0 +1,131 @@
+"""Runs as the page shows them, read from their folders alone."""
+
+import contextlib
+import json
+import re
+import signal
+from pathlib import Path
+from typing import Any
+
+from roboshard.errors import ConfigError
+from train.console.datasets import Json
+from train.console.folders import Folder
+from train.console.guard import Refusal
+from train.console.launch import ENDED, LAUNCH
+from train.metrics import read_metrics
+from train.runs import Run, is_locked, read_record
+
+_TAIL = 64 << 10  # bytes of a log
+_POINTS = 400
+_FILES = ("config.json", "status.json", "metrics.jsonl", "log.txt", "checkpoints", "stop", ".lock", LAUNCH)
+
+
+def _tail(path: Path, start: int = 0, size: int = _TAIL) -> str:
+    if not path.is_file():
+        return ""
+    with open(path, "rb") as file:
+        cut = file.seek(max(start, file.seek(0, 2) - size)) > start
+        text = file.read(size).decode(errors="replace")
+    return text.partition("\n")[2] if cut else text
+
+
+def _record(path: Path) -> Json:
+    return read_record(path) if path.is_file() else {}
+
+
+def _changed(path: Path) -> float:
+    return path.stat().st_mtime if path.exists() else 0.0
+
+
+def _ending(run: Run, launch: Json) -> Json:
+    """Of a run with no process. A status that is older than the launch is of an earlier one."""
+    status = _record(run.status) if _changed(run.status) >= _changed(run.folder / LAUNCH) else {}
+    if status.get("state") in ("finished", "stopped"):
+        return {"state": status["state"]}
+    if status.get("state") == "failed":
+        return {"state": "crashed", "error": str(status.get("error"))}
+    said, ended, rest = _tail(run.log, launch.get("log_start", 0)).rstrip().rpartition(ENDED)
+    code = int(match[1]) if ended and (match := re.fullmatch(r"(\d+)\.", rest)) else None
+    if code == 128 + signal.SIGTERM:
+        return {"state": "stopped"}
+    if code is None or code - 128 in signal.valid_signals():
+        name = signal.strsignal(code - 128) if code else None
+        return {
+            "state": "crashed",
+            "cause": "killed" if code == 137 else "signal" if code else "vanished",
+            "error": name,
+        }
+    _, found, message = f"\n{said}".rpartition("\nerror: ")
+    return {"state": "crashed", "error": message.strip() if found else "\n".join(said.splitlines()[-3:])}
+
+
+def _state(run: Run, launch: Json) -> Json:
+    if is_locked(run.lock):
+        return {"state": "stopping" if run.stop_request.exists() else "running"}
+    if is_locked(run.log):
+        return {"state": "starting" if _changed(run.status) < _changed(run.folder / LAUNCH) else "stopping"}
+    return _ending(run, launch)
+
+
+def _latest(run: Run) -> Json:
+    for line in reversed(_tail(run.metrics, size=8192).splitlines()):
+        with contextlib.suppress(ValueError, TypeError):
+            return dict(json.loads(line, parse_constant=lambda _: None))
+    return {}
+
+
+class Runs:
+    def __init__(self, root: Path) -> None:
+        self.folder = Folder(root, self._is_run)
+
+    def _is_run(self, path: Path) -> bool:
+        started = (path / "config.json").is_file() or (path / LAUNCH).is_file()
+        return started and all(self.folder.holds(path / name) for name in _FILES)
+
+    def find(self, name: str) -> Run:
+        return Run(self.folder.find(name))
+
+    def all(self) -> list[Json]:
+        runs = [self.summary(Run(path)) for path in self.folder.entries().values()]
+        return sorted(runs, key=lambda run: run["started"], reverse=True)
+
+    def summary(self, run: Run) -> Json:
+        known = {"name": run.folder.name, "started": max(_changed(run.config), _changed(run.folder / LAUNCH))}
+        try:
+            config, launch = _record(run.config), _record(run.folder / LAUNCH)
+            options, latest, steps = dict(config.get("settings", {})), _latest(run), run.steps()
+            sizes = [sum(file.lstat().st_size for file in run.checkpoint(step).iterdir()) for step in steps]
+            return known | {
+                "job_name": options.get("job_name") or launch.get("job_name") or run.folder.name,
+                "command": config.get("command", "train"),
+                "settings": options,
+                "refs": list(config.get("refs", ())),
+                "resumed_from": config.get("resumed_from"),
+                "step": max([latest.get("step", 0), *steps]),
+                "latest": latest,
+                "checkpoints": [{"step": step, "bytes": size} for step, size in zip(steps, sizes, strict=True)],
+                **_state(run, launch),
+            }
+        except (ConfigError, OSError, TypeError, ValueError) as error:
+            empty: Json = {"settings": {}, "refs": [], "step": 0, "latest": {}, "checkpoints": []}
+            return known | empty | {"job_name": run.folder.name, "state": "unreadable", "error": str(error)}
+
+    def details(self, name: str) -> Json:
+        run = self.find(name)
+        curves: dict[str, list[tuple[int, Any]]] = {}
+        for row in read_metrics(run.metrics):
+            for key, value in row.items():
+                if key != "step" and isinstance(value, int | float) and abs(value) < 1e300:
+                    curves.setdefault(key, []).append((row["step"], value))
+        thinned = {key: points[:: -(1 + len(points) // _POINTS)][::-1] for key, points in curves.items()}
+        return self.summary(run) | {"folder": str(run.folder), "curves": thinned, "log": _tail(run.log)}
+
+    def gpus_before(self, run: Run) -> list[str] | None:
+        """Those that the console last gave it, or None if it was started elsewhere."""
+        gpus = _record(run.folder / LAUNCH).get("gpus")
+        return list(map(str, gpus)) if isinstance(gpus, list) else None
+
+    def require_config(self, run: Run) -> Json:
+        if not run.config.is_file():
+            raise Refusal(409, "never_started")
+        return read_record(run.config, "refs", "settings")

@@ -1,0 +1,39 @@
+// What changed from one version of a store to another.
+import { act, api, path } from "./api.js";
+import { field, fill, h, option, table } from "./dom.js";
+import { bytes, count, figure, known, t } from "./language.js";
+import { versionLabel } from "./stores.js";
+
+const SHOWN = 12; // lines of statistics
+
+const value = (given) => (given == null ? "–" : typeof given === "number" ? figure(given) : typeof given === "string" ? given : JSON.stringify(given));
+
+function kindName(kind) {
+  const [what, part] = kind.split(/:(.*)/s);
+  return part ? t("diff.changed", { part: known(`part.${part}`) ? t(`part.${part}`) : part }) : t(`diff.${what}`);
+}
+
+function changes(key, entries) {
+  const columns = [[key, ([name]) => name, "wide"], ["diff.before", ([, [was]]) => value(was).slice(0, 200)], ["diff.after", ([, [, now]]) => value(now).slice(0, 200)]];
+  return entries.length > 0 && table(columns, entries);
+}
+
+function described(found) {
+  const statistics = Object.entries(found.statistics);
+  const sizes = { shared: bytes(found.shared_bytes), before: bytes(found.removed_bytes), after: bytes(found.added_bytes) };
+  const columns = [["episodes", ([kind]) => kindName(kind), "wide"], ["diff.count", ([, total]) => count(total)], ["diff.numbers", (row) => row[2]]];
+  return [
+    h("p", {}, t("diff.bytes", sizes)),
+    found.episodes.length ? table(columns, found.episodes) : h("p", {}, t("diff.same_episodes")),
+    changes("diff.recipe", Object.entries(found.recipe)),
+    changes("diff.statistics", statistics.slice(0, SHOWN)),
+    statistics.length > SHOWN && h("p.faint", {}, t("diff.more", { count: statistics.length - SHOWN })),
+  ];
+}
+
+export function comparison(name, versions) {
+  const choice = (chosen) => h("select", {}, versions.map((version) => option(version.id, versionLabel(version), chosen.id)));
+  const [before, after, result] = [choice(versions[1]), choice(versions[0]), h("div.difference")];
+  const onsubmit = act(async () => fill(result, described(await api(path("stores", name, before.value, "diff", after.value)))));
+  return [h("form.row", { onsubmit }, field(t("diff.before"), before), field(t("diff.after"), after), h("button", {}, t("diff.compare"))), result];
+}

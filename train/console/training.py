@@ -1,0 +1,92 @@
+"""From the form for a new run to the trainer's command line."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from roboshard import settings
+from roboshard.store import split_reference
+from train.config import TrainConfig
+from train.console.datasets import Datasets, Json
+from train.console.gpus import read_gpus
+from train.console.guard import Refusal
+from train.console.launch import is_alive, launch, new_run
+from train.console.runs import Runs
+from train.plan import make_plan
+from train.runs import Run
+
+PARAMETERS = (
+    *("job_name", "batch_size", "steps", "seed", "num_workers"),
+    *("eval_freq", "log_freq", "save_checkpoint", "save_freq"),
+)
+
+
+@dataclass(frozen=True)
+class Form:
+    """With `resume`, the data and the model are that run's."""
+
+    store: str = ""
+    version: str = ""
+    policy: Literal["act", "flow"] = "act"
+    size: Literal["base", "tiny"] = "base"
+    gpus: list[str] = field(default_factory=list)  # UUIDs; none for the CPU
+    parameters: dict[str, str | int | bool] = field(default_factory=dict)
+    resume: str | None = None
+    checkpoint: int | None = None  # the latest if None
+
+
+def describe_parameters() -> list[Json]:
+    """The trainer's own defaults and bounds, so that the page cannot drift from them."""
+    known, described = {entry.name: entry for entry in fields(TrainConfig)}, []
+    for name in PARAMETERS:
+        parse = known[name].metadata["parse"]
+        bounds = {"low": parse.low, "high": parse.high} if isinstance(parse, settings.Integer) else {}
+        described.append({"name": name, "default": known[name].default, **bounds})
+    return described
+
+
+@dataclass(frozen=True)
+class Training:
+    datasets: Datasets
+    runs: Runs
+
+    def _resumable(self, run: Run) -> Json:
+        record = self.runs.require_config(run)
+        for ref in map(str, record["refs"]):
+            if "://" in ref or not self.datasets.folder.holds(Path(split_reference(ref)[0])):
+                raise Refusal(400, "data_elsewhere", ref)
+        return record
+
+    def start(self, form: Form) -> str:
+        """Returns the run's name. A form that the trainer would refuse makes no folder."""
+        settings.refuse_unknown("parameter", form.parameters, PARAMETERS)
+        if form.gpus and not set(form.gpus) <= {card.uuid for card in read_gpus().cards}:
+            raise Refusal(400, "unknown_gpu")
+        options: dict[str, Any] = {key: value for key, value in form.parameters.items() if value != ""}
+        options["gpus"], refs = "all" if form.gpus else "none", []
+        if form.resume:
+            origin = self.runs.find(form.resume)
+            if self._resumable(origin).get("command", "train") != "train":
+                raise Refusal(400, "not_imitation")
+            options["resume"] = f"{origin.folder}@{'latest' if form.checkpoint is None else form.checkpoint}"
+        else:
+            refs = [str(self.datasets.version(form.store, form.version))]
+            options |= {"policy": form.policy, "size": form.size}
+        plan = make_plan(options | {"refs": refs or None, "output": self.runs.folder.root / ".unused"})
+        if plan.step >= plan.config.steps:
+            raise Refusal(400, "no_steps_left")
+        job_name = plan.config.job_name or plan.config.policy
+        run = new_run(self.runs.folder.root, job_name)
+        flags = [f"{settings.flag(key)}={value}" for key, value in (options | {"output": run.folder}).items()]
+        launch(run, job_name, ["train", *refs, *flags], form.gpus)
+        return run.folder.name
+
+    def resume(self, name: str) -> None:
+        run = self.runs.find(name)
+        if is_alive(run):
+            raise Refusal(409, "running")
+        record, gpus = self._resumable(run), self.runs.gpus_before(run)
+        if gpus is None:  # the trainer's own default is the first
+            gpus = [] if record["settings"].get("gpus") == "none" else [card.uuid for card in read_gpus().cards[:1]]
+        arguments = ["ppo"] if record.get("command") == "ppo" else ["train", f"--gpus={'all' if gpus else 'none'}"]
+        launch(run, str(record["settings"].get("job_name")), [*arguments, f"--resume={run.folder}"], gpus)
