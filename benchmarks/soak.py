@@ -27,7 +27,6 @@ from tests.support import build, command, has_ended
 
 BUCKET = "soak"
 RECIPE = {"image_size": 320, "shard_mb": 20}  # a shard is large enough to be uploaded in parts
-_QUICK_TO_NOTICE = {"initial_delay_ms": "0", "period_ms": "500", "failure_threshold": "3"}
 
 
 class Soak:
@@ -126,11 +125,11 @@ class Soak:
         self._check("worker")
         return bool(workers)
 
-    def kill_node(self, cluster):
-        with local_ray.node(cluster) as node:
-            (process,) = self._midway(cluster)
-            running = process.poll() is None
-            _kill(_family(node))
+    def kill_node(self, cluster, order):
+        order("add")
+        (process,) = self._midway(cluster)
+        running = process.poll() is None
+        order("kill")
         self._expect(process, "node", excuse="The same command goes on")
         self._rerun("node")
         return running
@@ -235,8 +234,8 @@ def soak():
     for place, remote in (("a folder", False), ("S3", True)):
         with opened(WORK / f"soak-{remote}", remote, seed=remote) as run:
             hits = Counter(drivers=repeat(25, run.kill_driver), workers=repeat(18, run.kill_worker))
-            with local_ray.head(1, **{f"RAY_health_check_{k}": v for k, v in _QUICK_TO_NOTICE.items()}) as cluster:
-                hits["Ray nodes"] = repeat(7, run.kill_node, cluster)
+            with local_ray.nodes() as cluster:
+                hits["Ray nodes"] = repeat(7, run.kill_node, *cluster)
             races = repeat(8, run.race_gc)
         disks, reads, failures = on_a_small_disk(WORK / f"disk-{remote}", remote, 5)
         for failure in (failures := run.failures + failures):

@@ -3,10 +3,9 @@
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
-
-import psutil
 
 from tests.support import ENVIRONMENT, ROOT, free_port, wait_until
 
@@ -32,34 +31,63 @@ def private_environment():
 
 
 @contextlib.contextmanager
-def _started(flags, environment):
-    """Yields the process of `ray start`."""
-    common = "ray start --block --disable-usage-stats --object-store-memory 200000000 --node-ip-address 127.0.0.1"
-    with tempfile.NamedTemporaryFile() as output:
-        log = Path(output.name)
-        process = psutil.Popen(f"{common} {flags}".split(), env=environment, cwd=ROOT, stdout=output, stderr=output)
+def head(**variables):
+    """Start a head in the checkout, with these variables on the cluster. Yields the environment for its clients."""
+    with private_environment() as environment:
+        port, dashboard, log = free_port(), free_port(), Path(environment["HOME"], "head.log")
+        arguments = (
+            "ray start --head --block --disable-usage-stats --object-store-memory 200000000 --num-cpus 2 "
+            f"--node-ip-address 127.0.0.1 --port {port} --dashboard-host 127.0.0.1 --dashboard-port {dashboard}"
+        )
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                arguments.split(), env=environment | variables, cwd=ROOT, stdout=output, stderr=output
+            )
         try:
             wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)
             assert process.poll() is None, log.read_text()
-            yield process
+            addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+            yield environment | addresses
         finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.terminate()
+            process.terminate()
             process.wait()
 
 
+_NODES = """
+import os, sys
+from ray.cluster_utils import Cluster
+
+answers = open(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)
+small = {"object_store_memory": 100_000_000}
+quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False, "_system_config": quick, **small})
+try:
+    print(cluster.address, file=answers)
+    for order in sys.stdin:
+        if order.strip() == "add":
+            node = cluster.add_node(num_cpus=2, **small)
+        else:
+            cluster.remove_node(node, allow_graceful=False)
+        print("done", file=answers)
+finally:
+    cluster.shutdown()
+"""
+
+
 @contextlib.contextmanager
-def head(cpus=2, **variables):
-    """Start a head in the checkout, with these variables on the cluster. Yields the environment for its clients."""
-    with private_environment() as environment:
-        port, dashboard = free_port(), free_port()
-        flags = f"--head --num-cpus {cpus} --port {port} --dashboard-host 127.0.0.1 --dashboard-port {dashboard}"
-        with _started(flags, environment | variables):
-            addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
-            yield environment | addresses
+def nodes():
+    """A head of one CPU. Yields its clients' environment, and a function that can "add" or "kill" a second node."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with (
+        private_environment() as environment,
+        subprocess.Popen([sys.executable, "-c", _NODES], env=environment, cwd=ROOT, **pipes) as process,
+    ):
 
+        def order(what):
+            print(what, file=process.stdin, flush=True)
+            assert process.stdout.readline() == "done\n"
 
-def node(environment):
-    """One more node, in the cluster that `head` gave this environment for."""
-    ports = f"--dashboard-agent-listen-port {free_port()} --min-worker-port 0 --max-worker-port 0"
-    return _started(f"--address {environment['RAY_ADDRESS']} --num-cpus 2 {ports}", environment)
+        address = process.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:"), address
+        yield environment | {"RAY_ADDRESS": address}, order

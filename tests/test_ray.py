@@ -1,5 +1,6 @@
 """Builds on real Ray clusters."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import pipeline
 from roboshard.store import open_version
 from tests import local_ray, rlds, wan
 from tests.recordings import Recording
-from tests.support import LEROBOT, ROOT, build, command, metrics, needs_shared, python, read_all, wait_until
+from tests.support import LEROBOT, ROOT, build, command, metrics, needs_shared, read_all, wait_until
 from train import fit
 
 DROID = LEROBOT / "droid-layout-v30"
@@ -86,49 +87,27 @@ def test_jobs_are_executable():
     assert {os.access(path, os.X_OK) for path in ROOT.glob("jobs/*.py")} == {True}
 
 
-LOSE_A_WORKER_AND_A_NODE = """
-import pathlib, sys, threading, time
-import psutil, pipeline
-from ray.cluster_utils import Cluster
-
-source, store = sys.argv[1], pathlib.Path(sys.argv[2])
-small = {"object_store_memory": 100_000_000}
-quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
-cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick, **small})
-node, _ = (cluster.add_node(num_cpus=1, **small) for _ in range(2))
-
-at_the_loss = []
-
-def after(count):
-    while len(list(store.glob("shards/*"))) < count:
-        time.sleep(0.005)
-
-def harm():
-    after(2)
-    workers = []
-    while not workers:
-        workers = [p for p in psutil.Process().children(recursive=True) if "ray::write_shard" in "".join(p.cmdline())]
-    workers[0].kill()
-    after(6)
-    cluster.remove_node(node, allow_graceful=False)
-    at_the_loss.append(len(list(store.glob("shards/*"))))
-
-try:
-    threading.Thread(target=harm, daemon=True).start()
-    built = pipeline.build(source, store, ray=cluster.address, image_size=480, shard_mb=16, codec="zstd")
-    store.with_name("result").write_text(f"{at_the_loss[0]} {built.shards_written} {built.id}")
-finally:
-    cluster.shutdown()
-"""
-
-
 def test_a_build_outlives_a_worker_and_a_node(tmp_path, store):
-    recording = Recording(tmp_path / "source", (30,) * 10)
-    with local_ray.private_environment() as environment:
-        python(LOSE_A_WORKER_AND_A_NODE, recording.root, store, env=environment)
-    at_the_loss, total, id = (tmp_path / "result").read_text().split()
-    assert int(at_the_loss) < int(total)
-    assert id == build(recording, tmp_path / "local", image_size=480, shard_mb=16, codec="zstd", workers=2).id
+    recording, flags = Recording(tmp_path / "source", (30,) * 10), ("--image-size=480", "--shard-mb=16", "--codec=zstd")
+
+    def shards():
+        return len(list(store.glob("shards/*")))
+
+    def writers():
+        with contextlib.suppress(psutil.Error):
+            return [p for p in psutil.Process().children(True) if "ray::write_shard" in "".join(p.cmdline())]
+
+    with local_ray.nodes() as (environment, order):
+        order("add")
+        arguments = command("build", recording.root, store, "--ray=auto", *flags)
+        with subprocess.Popen(arguments, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            wait_until(lambda: shards() >= 2 and writers())[0].kill()
+            wait_until(lambda: shards() >= 6)
+            order("kill")
+            at_the_loss, printed = shards(), process.communicate(timeout=120)[0]
+    assert at_the_loss < shards()
+    local = build(recording, tmp_path / "local", image_size=480, shard_mb=16, codec="zstd", workers=2)
+    assert printed.splitlines()[-1] == f"{store}@{local.id}"
 
 
 def test_an_rlds_build_with_latents_is_the_same_on_ray(cluster, tmp_path, store):
