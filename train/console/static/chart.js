@@ -2,7 +2,8 @@
 import { h, svg } from "./dom.js";
 import { count, figure } from "./language.js";
 
-export const colour = (place) => `hsl(${(220 + place * 137.5) % 360} 68% 50%)`;
+const HUES = [220, 20, 140, 285, 48, 185, 335, 90];
+const colour = (place) => `hsl(${HUES[place % 8]} 70% ${[48, 32, 66, 56][Math.floor(place / 8) % 4]}%)`;
 
 export function swatch(place) {
   const element = h("span.swatch");
@@ -14,14 +15,17 @@ function extent(values) {
   return values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
 }
 
-// `lines` are lists of [x, y]. The element's `mark(x)` moves a cursor, and `onseek(x)` hears clicks and drags.
-export function chart(lines, { label, format = (y) => figure(y, 3), fromZero = false, onseek } = {}) {
+// `lines` are lists of [x, y], and `scale` is "tight", "zero" or "log".
+// The element's `mark(x)` moves a cursor, and `onseek(x)` hears clicks and drags.
+export function chart(lines, { label, format = (y) => figure(y, 3), scale = "tight", onseek } = {}) {
   const points = lines.flat();
   const [left, right] = extent(points.map(([x]) => x));
-  let [low, high] = extent([...points.map(([, y]) => y), ...(fromZero ? [0] : [])]);
+  const fromZero = scale === "zero";
+  const [lift, drop] = scale === "log" && points.every(([, y]) => y > 0) ? [Math.log, Math.exp] : [Number, Number];
+  let [low, high] = extent([...points.map(([, y]) => lift(y)), ...(fromZero ? [0] : [])]);
   if (low === high) [low, high] = [low - (fromZero && !low ? 0 : 1), high + 1];
   const across = (x) => (right > left ? (1000 * (x - left)) / (right - left) : 500);
-  const down = (y) => (1000 * (high - y)) / (high - low);
+  const down = (y) => (1000 * (high - lift(y))) / (high - low);
   const drawn = lines.map((line, place) => {
     const path = line.map(([x, y]) => `${across(x).toFixed(1)} ${down(y).toFixed(1)}`).join("L");
     return line.length > 0 && svg("path", { d: `M${path}h0`, stroke: colour(place), class: line.length > 1 ? "line" : "line dot" });
@@ -40,7 +44,7 @@ export function chart(lines, { label, format = (y) => figure(y, 3), fromZero = f
   }
   const axis = (kind, texts) => h(`div.axis.${kind}`, {}, texts.map((text) => h("span", {}, text)));
   const ends = [...new Set([left, right])].map(count);
-  const element = h("div.chart", {}, axis("y", [high, (high + low) / 2, low].map((y) => format(y))), plot, axis("x", ends));
+  const element = h("div.chart", {}, axis("y", [high, (high + low) / 2, low].map((y) => format(drop(y)))), plot, axis("x", ends));
   element.mark = (x) => cursor.setAttribute("d", `M${across(x)} 0V1000`);
   return element;
 }

@@ -4,8 +4,6 @@ import { field, fill, h, option, table } from "./dom.js";
 import { bytes, count, figure, known, t } from "./language.js";
 import { versionLabel } from "./stores.js";
 
-const SHOWN = 12; // lines of statistics
-
 const value = (given) => (given == null ? "–" : typeof given === "number" ? figure(given) : typeof given === "string" ? given : JSON.stringify(given));
 
 function kindName(kind) {
@@ -26,8 +24,7 @@ function described(found) {
     h("p", {}, t("diff.bytes", sizes)),
     found.episodes.length ? table(columns, found.episodes) : h("p", {}, t("diff.same_episodes")),
     changes("diff.recipe", Object.entries(found.recipe)),
-    changes("diff.statistics", statistics.slice(0, SHOWN)),
-    statistics.length > SHOWN && h("p.faint", {}, t("diff.more", { count: statistics.length - SHOWN })),
+    statistics.length > 0 && h("details", {}, h("summary", {}, t("diff.changed_statistics", { count: statistics.length })), h("div.scroll", {}, changes("diff.statistics", statistics))),
   ];
 }
 

@@ -39,7 +39,7 @@ function curves(episode, track, onseek) {
   const lines = values.map((line) => line.map((value, place) => [episode.first_frame + episode.steps[place], value]));
   const plot = chart(lines, { label: t(`part.${track}`), onseek });
   const readings = names.map(() => h("b"));
-  const legend = h("div.legend", {}, names.map((name, place) => h("span", {}, swatch(place), h("span", { title: name }, name), readings[place])));
+  const legend = h("div.legend", {}, names.map((name, place) => h("span", {}, swatch(place), h("span", { title: name }, name.replace(/^observation[./]/, "")), readings[place])));
   const element = card(t(`part.${track}`), plot, legend, width > names.length && h("p.faint", {}, t("episode.dimensions", { shown: names.length, width })));
   const show = (frame, step) => {
     plot.mark(frame);

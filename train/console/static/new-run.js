@@ -28,6 +28,7 @@ export async function newRunPage(signal, askedStore, askedId) {
   const parameters = parameterForm(described, update);
   const origin = h("select", { onchange: follow }, option("", t("continue.no")), earlier.map((run) => option(run.name, `${run.job_name} (${run.name})`)));
   const checkpoint = h("select", { onchange: update });
+  const checkpointField = field(t("checkpoint"), checkpoint);
   const start = h("button.primary.large", {}, t("start"));
   const hint = h("span.faint");
   const resumed = () => earlier.find((run) => run.name === origin.value);
@@ -49,7 +50,7 @@ export async function newRunPage(signal, askedStore, askedId) {
   function update() {
     const [run, version] = [resumed(), versions[dataset.value]];
     dataset.disabled = model.disabled = Boolean(run);
-    checkpoint.disabled = !run;
+    checkpointField.hidden = !run;
     fill(about,
       version && h("p.faint", {}, t("dataset.about", { ...version, size: bytes(version.bytes) })),
       version?.leaked && notice("warn", t("dataset.leaked", { numbers: version.leaked })),
@@ -73,7 +74,7 @@ export async function newRunPage(signal, askedStore, askedId) {
     ["policy", model],
     ["location", place],
     ["parameters", parameters.element],
-    ["continue", earlier.length ? h("div.row", {}, field(t("run"), origin), field(t("checkpoint"), checkpoint)) : h("p.faint", {}, t("continue.none"))],
+    ["continue", earlier.length ? h("div.row", {}, field(t("run"), origin), checkpointField) : h("p.faint", {}, t("continue.none"))],
   ];
   const numbered = ([key, content], index) => card([h("span.step", {}, count(index + 1)), t(key)], content);
   const form = h("form", { onsubmit }, sections.map(numbered), h("div.row.middle", {}, start, hint));

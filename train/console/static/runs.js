@@ -37,8 +37,9 @@ export async function runsPage(signal) {
 function charts({ command, curves }) {
   const drawn = (CHARTS[command] ?? []).filter(([key]) => curves[key]).map((keys) => {
     const [first, shown] = [keys[0], keys.filter((key) => curves[key])];
+    const scale = first === "loss" ? "log" : command === "train" ? "zero" : "tight";
     const title = [t(`metric.${first}`), h("b.latest", {}, format(first)(curves[first].at(-1)[1]))];
-    const plot = chart(shown.map((key) => curves[key]), { label: t(`metric.${first}`), format: format(first), fromZero: command === "train" });
+    const plot = chart(shown.map((key) => curves[key]), { label: t(`metric.${first}`), format: format(first), scale });
     return card(title, plot, shown.length > 1 && h("div.legend.brief", {}, shown.map((key, place) => h("span", {}, swatch(place), t(`metric.${key}`)))));
   });
   return drawn.length ? h("div.columns", {}, drawn) : card(null, h("p.faint", {}, t("run.no_metrics")));

@@ -86,11 +86,11 @@ export async function storePage(signal, name, asked) {
   const news = region((now) => [targetNotice(now, offer()), buildProgress(now)]);
   const versions = region((now) => versionsTable(now, id));
   const compare = region((now) => now.length > 1 && h("details", {}, h("summary", {}, t("diff")), comparison(name, now)));
-  const tally = region(({ marks, episodes, layers, target, approved }) => {
+  const tally = region(({ marks, episodes, layers }) => {
     const counts = { ...marks, unmarked: episodes - KINDS.reduce((sum, kind) => sum + marks[kind], 0) };
     return [
       h("div.tiles", {}, Object.entries(counts).map(([kind, total]) => h(`div.tile.${kind}`, {}, h("b", {}, count(total)), t(`mark.${kind}`)))),
-      h("p.faint", {}, t("build.help"), layers.length > 0 && [" ", t("build.layers")], target && [" ", t("target.progress", { approved, target })]),
+      h("p.faint", {}, t("build.help"), layers.length > 0 && [" ", t("build.layers")]),
     ];
   });
 
@@ -101,7 +101,7 @@ export async function storePage(signal, name, asked) {
     news.show({ name, build: store.build, ready: store.ready && !building, marks: store.marks, target: store.target });
     versions.show({ name, versions: store.versions });
     compare.show(readable().map((each) => ({ id: each.id, tags: each.tags })));
-    if (version) tally.show({ ...version, target: store.target, approved: store.marks.approved });
+    if (version) tally.show(version);
     submit.disabled = building || !version || !(unmarked.checked || version.marks.approved);
   }
 
