@@ -26,6 +26,9 @@ BENCHMARKS = {
     "closed_loop": "closed_loop",
     "real_data": "training",
     "lerobot_train": "training",
+    "control": "reinforcement",
+    "game": "reinforcement",
+    "fine_tuning": "reinforcement",
 }
 
 

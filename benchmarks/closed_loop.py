@@ -53,7 +53,7 @@ class _Told(gymnasium.Wrapper):
 def share_picked(policy, pairs):
     """In percent, over the same 34 unseen scenes for each (target, named)."""
     envs = [_Told(*pair) for pair in pairs]
-    picked = [list(play(env, policy, UNSEEN + scene))[-1][1] for env in envs for scene in range(34)]
+    picked = [list(play(env, policy, UNSEEN + scene))[-1].success for env in envs for scene in range(34)]
     return 100 * sum(picked) / len(picked)
 
 

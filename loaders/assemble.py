@@ -179,6 +179,9 @@ class _Share:
         if mixture.history:
             states = view.state.statistics.normalize(self._mirror(view.state.take(self._past), 0))
             batch |= {"state_history": padded(states, mixture.state_dim), "history_is_pad": self._past_is_pad}
+        if view.returns is not None:
+            batch |= {"reward": view.version.track("reward").take(self._rows)[:, 0]}
+            batch |= {"done": self._rows == view.bounds(self._rows)[1], "return_to_go": view.returns[self._rows]}
         for name in mixture.extra:
             values = view.version.track(name).take(self._rows)
             batch[name] = values[:, 0] if values.shape[1] == 1 else values

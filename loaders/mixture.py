@@ -78,6 +78,8 @@ def open_mixture(references: object, options: ViewOptions, augment: Augment | No
     )
     _check_layers(views, layers, augment)
     _check_extra(views, options.extra)
+    if options.gamma is not None and (taken := {"done", "return_to_go"}.intersection(options.extra)):
+        raise ConfigError(f"extra= cannot add {taken.pop()!r}: gamma= already gives that key.")
     size = _common_size(views, cameras)
     mixture = Mixture(
         tuple(views),

@@ -102,6 +102,7 @@ class ViewOptions:
     truncate: bool = setting(False, boolean)
     state_adapter: Adapter | None = setting(None, _callable)
     action_adapter: Adapter | None = setting(None, _callable)
+    gamma: float | None = setting(None, real(0, 1))
     extra: tuple[str, ...] = setting((), settings.names)
 
 

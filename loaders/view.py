@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from loaders.options import Adapter, Dimensions, PerDataset, ViewOptions
+from loaders.rewards import returns_to_go
 from loaders.selection import Selection, record_counts, select
 from roboshard import chunking
 from roboshard.chunking import Ints, Mask
@@ -58,6 +59,7 @@ class View:
     chunk: int
     stride: int
     layer: Layer | None
+    returns: Floats | None  # to go, for every row
     relative: tuple[list[int], list[int]] = ([], [])  # action dimensions, and the state's that are taken from them
     mirrored: tuple[list[int], list[int]] | None = None  # state and action dimensions whose sign a mirror flips
 
@@ -147,6 +149,7 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
         options.chunk or manifest.chunk,
         (options.stride and options.stride.get(*aliases)) or 1,
         layer,
+        None if options.gamma is None else returns_to_go(version, chosen, options.gamma),
     )
 
 

@@ -52,6 +52,7 @@ class Recipe:
     chunk: int = flagged(16, settings.integer(1, MAX_CHUNK), "16", "steps in an action chunk")
     normalize: Method | None = flagged_choice(None, METHODS, "default: mean_std, or the method of --stats-from")
     stats_from: str | None = flagged(None, _reference, "REF", "apply this version's statistics")
+    append_to: str | None = flagged(None, _reference, "REF", "add the episodes to this version, with its statistics")
     episodes: Ranges | None = flagged(None, settings.ranges, "0:10,12", "take only these; 0:10 stops before 10")
     exclude: Ranges | None = flagged(None, settings.ranges, "3,7", "leave these episodes out")
     where: str | None = flagged(None, settings.text, "EXPR", "keep episodes where this SQL condition holds at a step")
@@ -85,6 +86,8 @@ class Recipe:
         recipe = settings.parse(cls, given, flag)
         if recipe.action == ():
             raise ConfigError("--action needs at least one column.")
+        if recipe.append_to and (recipe.stats_from or recipe.latents):
+            raise ConfigError("--append-to cannot go with --stats-from or --latents.")
         for key, needed in _NEEDS.items():
             other, _, value = needed.partition(" ")
             if getattr(recipe, key) and not (getattr(recipe, other) == value if value else getattr(recipe, other)):

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from pipeline import appending
 from pipeline.estimate import check_room, estimate
 from pipeline.executors import Executor
 from pipeline.outcome import Built, Estimate
 from pipeline.plan import Plan, make_plan
 from pipeline.publish import write_objects
 from pipeline.recipe import Recipe
-from pipeline.schema import resolve
+from pipeline.schema import TRACKS, resolve
 from pipeline.sharding import Made, Sharder
 from pipeline.sources import open_source
 from pipeline.spool import Spool
@@ -26,11 +27,12 @@ from pipeline.survey import survey
 from pipeline.writer import write_shard
 from roboshard.errors import ConfigError
 from roboshard.leases import Lease
-from roboshard.manifest import Layer
+from roboshard.manifest import SPLITS, Layer
 from roboshard.marks import Marks
 from roboshard.progress import format_bytes
 from roboshard.storage import LocalStorage, Storage
 from roboshard.store import Store, open_version
+from roboshard.version import Version
 
 _log = logging.getLogger("roboshard")
 
@@ -40,12 +42,16 @@ def run_build(
 ) -> Built | Estimate:
     store = Store(store_location)
     storage = store.storage
-    pinned = open_version(recipe.stats_from) if recipe.stats_from else None
+    base = open_version(recipe.append_to) if recipe.append_to else None
+    pinned = open_version(recipe.stats_from) if recipe.stats_from else base
     with contextlib.ExitStack() as stack:
         if isinstance(storage, LocalStorage) and not recipe.dry_run:
             storage.sweep()  # before the spool needs room
         source = open_source(source_location)
         description = source.describe()
+        if base and not recipe.extra:
+            kept = (name for name in base.manifest.tracks if name in description.columns and name not in TRACKS)
+            recipe = replace(recipe, extra=tuple(kept))
         schema = resolve(recipe, description)
         layering = None
         if recipe.latents:
@@ -60,11 +66,13 @@ def run_build(
         plan = make_plan(
             source, description, schema, recipe, pinned.manifest if pinned else None, episodes, faults, spool
         )
+        if base:
+            appending.check_fit(base, storage, schema, plan)
         layer_plan = layering and layering.plan(plan)
         if recipe.dry_run:
             layer_bytes = layering.bytes(layer_plan, layer_plan.shards) if layering and layer_plan else 0
             return replace(estimate(source, plan, executor.slots), layer_bytes=layer_bytes)
-        _check_marks(storage, plan)
+        _check_marks(storage, plan, base)
         if not early:
             stack.enter_context(lease)
         stack.callback(lease.sweep)
@@ -80,12 +88,15 @@ def run_build(
             layer_plan, encoded, layers[recipe.latents] = layering.build(sharder, plan)
             if layer_plan.faults != plan.faults:  # in a camera that only the layer uses
                 plan, made = write_frames(plan.without(layer_plan.faults))
-        manifest = replace(write_objects(storage, description, schema, recipe, plan, made, spool), layers=layers)
+        tables = LocalStorage(stack.enter_context(tempfile.TemporaryDirectory())) if base else storage
+        manifest = replace(write_objects(tables, description, schema, recipe, plan, made, spool), layers=layers)
+        if base:
+            manifest = appending.join(base, Version(tables, "", manifest))
         made += encoded
         skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
         origin = str(getattr(source, "version", source.storage.location))
         provenance = _provenance() | {"source": origin, "stats_from": pinned and str(pinned)}
-        _check_marks(storage, plan)  # again, since someone may have been marking meanwhile
+        _check_marks(storage, plan, base)  # again, since someone may have been marking meanwhile
         lease.check()
         id = store.publish(manifest.to_bytes(), provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
 
@@ -99,12 +110,15 @@ def run_build(
     return Built(store_name, id, len(plan.episodes), samples, size, len(made) - reused, reused, tuple(skipped))
 
 
-def _check_marks(storage: Storage, plan: Plan) -> None:
+def _check_marks(storage: Storage, plan: Plan, base: Version | None) -> None:
     """A refusal, and not a change of the split: the id must follow from the source and the recipe alone."""
     training = np.array([number for number in plan.episodes if plan.splits[number] == "train"], np.int64)
+    if base:
+        training = np.append(training, base.episodes["number"][base.episodes["split"] == SPLITS.index("train")])
     if (leaked := Marks.load(storage).leaked(training)).spans:
         found = f"Episodes {leaked} are marked as held out in {storage.location}, and this build would train on them"
-        raise ConfigError(f"{found}. Name them in --val-episodes or --exclude.")
+        remedy = "Append to a version that holds them out" if base else "Name them in --val-episodes or --exclude"
+        raise ConfigError(f"{found}. {remedy}.")
 
 
 def _provenance() -> dict[str, Any]:

@@ -27,6 +27,8 @@ def assign_splits(
     draws = {episode.uid: _draw(episode.uid) for episode in episodes}
     splits: dict[str, Split] = {uid: "val" if draw < recipe.val_ratio else "train" for uid, draw in draws.items()}
     forced = {uid: split for uid, split in pinned.items() if recipe.val_ratio and splits.get(uid, split) != split}
+    if recipe.append_to:  # they are not the whole dataset, so either split may stay empty
+        return list(splits.values()), {}
     used = set((splits | forced).values())
     if "train" not in used:
         forced[max(draws, key=draws.__getitem__)] = "train"

@@ -117,6 +117,18 @@ class Manifest:
     def to_bytes(self) -> bytes:
         return canonical_json(self)
 
+    def shape(self) -> dict[str, Any]:
+        """The build settings that give samples like these."""
+        sizes = {f"{camera.height}x{camera.width}" for camera in self.cameras}
+        names = ",".join(camera.name for camera in self.cameras)
+        pictures = {"cameras": names or "none", "image_size": sizes.pop() if len(sizes) == 1 else "native"}
+        return pictures | {
+            "resize": self.resize,
+            "codec": self.codec,
+            "chunk": self.chunk,
+            "normalize": self.action.method,
+        }
+
     def all_shards(self) -> list[Shard]:
         return [*self.shards, *(shard for layer in self.layers.values() for shard in layer.shards)]
 

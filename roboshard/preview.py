@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from roboshard import settings
 from roboshard.cli import Command
 from roboshard.errors import ConfigError
-from roboshard.geometry import Pixels
+from roboshard.geometry import Pixels, centre
 from roboshard.playback import Playback
 from roboshard.store import open_version
 
@@ -102,7 +102,7 @@ def write_video(episode: Playback, path: Path) -> None:
             for place, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
                 label = f"{episode.first_frame + step}  {camera.name}"
                 layout.paste(page, picture, (sum(widths[:place]), 0, widths[place], side), label)
-            video.add(np.asarray(page))
+            video.add(centre(np.asarray(page), (page.height + 1 & ~1, page.width + 1 & ~1)))  # as most players need
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Self
 import av
 
 from roboshard.errors import ConfigError
-from roboshard.geometry import Pixels, centre
+from roboshard.geometry import Pixels
 
 
 class VideoFile:
@@ -25,10 +25,12 @@ class VideoFile:
         return self
 
     def add(self, picture: Pixels) -> None:
-        even = centre(picture, (picture.shape[0] + 1 & ~1, picture.shape[1] + 1 & ~1))  # as 4:2:0 needs
         if not self._started:
-            self._stream.height, self._stream.width, self._started = *even.shape[:2], True
-        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
+            self._stream.height, self._stream.width, self._started = *picture.shape[:2], True
+            self._stream.pix_fmt = (
+                "yuv444p" if (picture.shape[0] | picture.shape[1]) & 1 else "yuv420p"
+            )  # even sides only
+        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
 
     def __exit__(self, *_: object) -> None:
         if self._started:

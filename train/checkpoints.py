@@ -1,9 +1,9 @@
 """Checkpoints: safetensors and JSON in a folder that appears whole or not at all. Nothing is pickled."""
 
 import hashlib
+import logging
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import msgspec
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from loaders import Preprocessor
@@ -43,27 +43,28 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def save(
-    folder: Path, policy: Policy, optimizer: Optimizer, preprocessors: Sequence[Preprocessor], record: dict[str, Any]
+    folder: Path, model: nn.Module, optimizer: Optimizer, preprocessors: Sequence[Preprocessor], record: dict[str, Any]
 ) -> None:
     draft = folder.with_name(".draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
-        save_tensors(policy.state_dict(), draft / _WEIGHTS)
+        save_tensors(model.state_dict(), draft / _WEIGHTS)
         moments = {
             f"{name}/{key}": value
-            for name, parameter in policy.named_parameters()
+            for name, parameter in model.named_parameters()
             for key, value in optimizer.state.get(parameter, {}).items()
         }
         save_tensors(moments, draft / _OPTIMIZER)
         for place, preprocessor in enumerate(preprocessors):
             preprocessor.save(draft / _preprocessor_name(place))
         hashes = {path.name: _sha256(path) for path in sorted(draft.iterdir())}
-        write_record(draft / "checkpoint.json", {"spec": asdict(policy.spec), **record, "sha256": hashes})
+        write_record(draft / "checkpoint.json", {**record, "sha256": hashes})
         for path in (*draft.iterdir(), draft):
             flush(path)
         draft.rename(folder)
         flush(folder.parent)
+        logging.getLogger("roboshard").info("saved %s", folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -73,12 +74,16 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        path = folder / "checkpoint.json"
-        self.record = read_record(path, "spec", "sha256", "step", "refs", "datasets")
+        self.record = read_record(folder / "checkpoint.json", "sha256", "step", "refs", "datasets")
+
+    @property
+    def spec(self) -> PolicySpec:
+        if "spec" not in self.record:
+            raise ConfigError(f"{self.folder} is of a PPO run without --init, and no robot's policy: see load_agent.")
         try:
-            self.spec = msgspec.convert(self.record["spec"], PolicySpec)
+            return msgspec.convert(self.record["spec"], PolicySpec)
         except msgspec.ValidationError as error:
-            raise ConfigError(f"{path} does not describe a policy: {error}.") from None
+            raise ConfigError(f"{self.folder}/checkpoint.json does not describe a policy: {error}.") from None
 
     def _checked(self, name: str) -> Path:
         path = self.folder / name
@@ -89,14 +94,20 @@ class Checkpoint:
     def policy(self) -> Policy:
         with torch.random.fork_rng(devices=[]):
             policy = find_policy(self.spec.policy)(self.spec)
-        try:
-            policy.load_state_dict(load_file(self._checked(_WEIGHTS)))
-        except RuntimeError as error:
-            raise ConfigError(f"The weights in {self.folder} do not fit {self.spec.policy}: {summary(error)}") from None
+        self.load_weights(policy, self.record.get("prefix", ""))
         return policy
 
-    def restore(self, policy: Policy, optimizer: Optimizer) -> None:
-        parameters = dict(policy.named_parameters())
+    def load_weights(self, model: nn.Module, prefix: str = "") -> None:
+        """Those whose names start with `prefix`, without it."""
+        weights = load_file(self._checked(_WEIGHTS))
+        try:
+            model.load_state_dict({k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)})
+        except RuntimeError as error:
+            found = f"The weights in {self.folder} do not fit {type(model).__name__}"
+            raise ConfigError(f"{found}: {summary(error)}") from None
+
+    def restore(self, model: nn.Module, optimizer: Optimizer) -> None:
+        parameters = dict(model.named_parameters())
         for label, saved in load_file(self._checked(_OPTIMIZER)).items():
             name, _, key = label.rpartition("/")
             parameter = parameters[name]
@@ -104,10 +115,13 @@ class Checkpoint:
             laid_out = saved.to(parameter.device, copy=True) if key == "step" else torch.empty_like(parameter)
             optimizer.state[parameter][key] = laid_out.copy_(saved)
 
-    def preprocessor(self, dataset: int | str | None) -> Preprocessor:
+    def place(self, dataset: int | str | None) -> int:
         names = self.record["datasets"]
         places = [place for place, name in enumerate(names) if dataset in (None, place, str(place), name)]
         if len(places) != 1:
             found = "Say which dataset's robot this is, by name or position, since each has its own statistics."
             raise ConfigError(f"{found} {suggest(str(dataset), names)}")
-        return Preprocessor.load(self._checked(_preprocessor_name(places[0])))
+        return places[0]
+
+    def preprocessor(self, dataset: int | str | None) -> Preprocessor:
+        return Preprocessor.load(self._checked(_preprocessor_name(self.place(dataset))))

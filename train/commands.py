@@ -7,11 +7,12 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roboshard import cli, settings
 from train.config import TrainConfig
 from train.plan import make_plan
+from train.runs import find_checkpoint
 
 if TYPE_CHECKING:
     from train.trainer import Trained
@@ -51,27 +52,39 @@ def _declare_policy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", metavar="NAME", help="after a mixture, the dataset whose robot this is")
 
 
-def _declare_eval(parser: argparse.ArgumentParser) -> None:
+def declare_playing(parser: argparse.ArgumentParser) -> None:
     _declare_policy(parser)
-    parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium environment; default: the demo's")
+    parser.add_argument("--env", metavar="[MODULE:]ID", help="default: a PPO run's own environment, or the demo's")
     parser.add_argument("--episodes", metavar="N", default=100, help="default: 100")
-    parser.add_argument("--seed", metavar="N", help="of the first episode; default: 1000000")
     parser.add_argument("--ensemble", metavar="DECAY", help="average every step's predictions; ACT's default is 0.01")
     parser.add_argument("--action-steps", metavar="N", help="or play N actions of each chunk")
     parser.add_argument("--device", help="default: cuda if there is one")
+
+
+def policy_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key in ("dataset", "device", "ensemble", "action_steps")}
+
+
+def _declare_eval(parser: argparse.ArgumentParser) -> None:
+    declare_playing(parser)
+    parser.add_argument("--seed", metavar="N", help="of the first episode; default: 1000000")
     parser.add_argument("--video", metavar="FILE.mp4", type=Path, help="film the first ten episodes")
     parser.add_argument("--json", action="store_true", help="print the score as JSON")
 
 
 def _eval(arguments: argparse.Namespace) -> None:
+    from train.checkpoints import Checkpoint
     from train.evaluation import UNSEEN, evaluate
     from train.inference import load_policy
+    from train.rl.agent import load_agent
     from train.tabletop import ENV_ID
 
     episodes = settings.integer(1)("--episodes", arguments.episodes)
     seed = settings.integer(0)("--seed", arguments.seed or UNSEEN)
-    options = {key: getattr(arguments, key) for key in ("dataset", "device", "ensemble", "action_steps")}
-    score = evaluate(load_policy(arguments.run, **options), arguments.env or ENV_ID, episodes, seed, arguments.video)
+    folder = find_checkpoint(arguments.run)
+    record = Checkpoint(folder).record
+    policy = load_policy(folder, **policy_options(arguments)) if "spec" in record else load_agent(folder)
+    score = evaluate(policy, arguments.env or record.get("env", ENV_ID), episodes, seed, arguments.video)
     print(json.dumps(asdict(score)) if arguments.json else f"success in {score}")
 
 

@@ -9,6 +9,7 @@ from roboshard import settings
 from roboshard.errors import ConfigError
 from roboshard.manifest import MAX_CHUNK
 from roboshard.normalization import METHODS
+from roboshard.returns import GAMMA
 from roboshard.settings import boolean, flag, flagged, flagged_choice, integer, real, text
 
 # What makes the model and the data order. A resumed run cannot change these.
@@ -59,6 +60,8 @@ class TrainConfig:
     normalize: str | None = flagged_choice(None, METHODS, "default: the store's")
     relative: bool = flagged(False, boolean, None, "count actions from the state")
     augment: bool = flagged(False, boolean, None, "jitter colours and perspective")
+    advantage_temperature: float | None = flagged(None, real(1e-3), "T", "weigh each loss by exp(advantage / T)")
+    gamma: float = flagged(GAMMA, real(0, 1), "0.99", "the discount in that advantage")
     cache_dir: str | None = flagged(None, text, "DIR", "keep what is read from an object store here")
     cache_limit: str | None = flagged(None, lambda _, value: str(value), "200GB", "the most that the cache holds")
     job_name: str | None = flagged(None, _job_name, "NAME", "what the run is called; default: the policy's name")

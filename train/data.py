@@ -15,6 +15,7 @@ from roboshard.store import open_version
 from train.plan import Plan, count_samples
 from train.policies.base import Batch, PolicySpec
 from train.policies.text import PRETRAINED
+from train.weighting import AdvantageWeights
 from train.world import World
 
 _LEAST_EPOCH = 1 << 16  # the loader starts afresh at an epoch's end, so a small dataset is gone over many times in one
@@ -34,9 +35,15 @@ class Data:
             options |= {"cameras": [], "latent_cameras": config.cameras}
         options |= {"batch_size": config.batch_size, "num_workers": min(config.num_workers, cores()) or None}
         options["device"] = world.device if world.device.type != "cpu" else None
+        self.weigh = config.advantage_temperature and AdvantageWeights(
+            self._versions, config.gamma, config.advantage_temperature, world.device
+        )
         size = ShardLoader(refs, **options).samples
         epoch = size * -(-_LEAST_EPOCH // size)
-        self.loader = ShardLoader(refs, drop_last=True, samples_per_epoch=epoch, augment=config.augment, **options)
+        gamma = config.gamma if self.weigh else None
+        self.loader = ShardLoader(
+            refs, drop_last=True, samples_per_epoch=epoch, augment=config.augment, gamma=gamma, **options
+        )
         self.preprocessors = [self.loader.preprocessor(place) for place in range(len(refs))]
         held_out = config.eval_freq and any(count_samples(version, "val") for version in self._versions)
         options["num_workers"] = 1

@@ -1,6 +1,7 @@
 """Scoring a policy in closed loop, in a Gymnasium environment."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from roboshard.errors import ConfigError, summary
+from roboshard.errors import ConfigError
 from roboshard.progress import Progress
 from roboshard.video_file import VideoFile
+from train.environments import make_env
 from train.inference import Controller
+from train.recording import Step
+from train.rl.agent import Agent
 from train.tabletop import ENV_ID
 
+Player = Controller | Agent
+
 UNSEEN = 1_000_000  # the first seed; the demo records from seed 0
-_NO_LIMIT = 1000  # steps, in an environment that sets no limit itself
 _FILMED = 10  # episodes
 _LEAST_HEIGHT = 256  # of a video, in pixels
 
@@ -33,34 +38,25 @@ class Score:
         return f"{rates}, with a mean return of {self.mean_return:.3g} in {self.mean_steps:.1f} steps"
 
 
-def make_env(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
-    try:
-        env = gymnasium.make(name, **options)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ConfigError(f"Gymnasium cannot make {name!r}: {summary(error)}") from None
-    return env if env.spec and env.spec.max_episode_steps else gymnasium.wrappers.TimeLimit(env, _NO_LIMIT)
-
-
-def play(env: gymnasium.Env[Any, Any], policy: Controller, seed: int) -> Iterator[tuple[float, bool]]:
-    """Each step's reward, and whether the environment calls it a success."""
-    observation, _ = env.reset(seed=seed)
+def play(env: gymnasium.Env[Any, Any], policy: Player, seed: int) -> Iterator[Step]:
+    (observation, info), space = env.reset(seed=seed), env.action_space
     policy.reset(seed)
     over = False
     while not over:
-        action = policy(observation)
-        if action.shape != env.action_space.shape:
-            raise ConfigError(
-                f"The policy's actions have {len(action)} values, and the environment takes {env.action_space}."
-            )
-        if isinstance(env.action_space, gymnasium.spaces.Box):
-            action = action.clip(env.action_space.low, env.action_space.high)
+        masked = isinstance(space, gymnasium.spaces.Discrete) and not isinstance(policy, Controller)
+        action = policy(observation, info.get("action_mask")) if masked else policy(observation)  # type: ignore[call-arg]
+        if action.shape != space.shape:
+            raise ConfigError(f"The policy's actions have {action.size} values, and the environment takes {space}.")
+        if isinstance(space, gymnasium.spaces.Box):
+            action = action.clip(space.low, space.high)
+        seen = copy.deepcopy(observation)  # an environment may draw the next one into the same memory
         observation, reward, terminated, truncated, info = env.step(action)
-        over = terminated or truncated
-        yield float(reward), bool(info.get("is_success", info.get("success", False)))
+        over, success = terminated or truncated, bool(info.get("is_success", info.get("success", False)))
+        yield Step(seen, action, float(reward), bool(terminated), success)
 
 
 def evaluate(
-    policy: Controller, env_id: str = ENV_ID, episodes: int = 100, seed: int = UNSEEN, video: Path | None = None
+    policy: Player, env_id: str = ENV_ID, episodes: int = 100, seed: int = UNSEEN, video: Path | None = None
 ) -> Score:
     results = []
     with contextlib.ExitStack() as stack:
@@ -70,7 +66,7 @@ def evaluate(
         for episode in range(episodes):
             steps = []
             for step in play(env, policy, seed + episode):
-                steps.append(step)
+                steps.append((step.reward, step.success))
                 if film and episode < _FILMED:
                     picture = np.asarray(env.render())
                     zoom = -(-_LEAST_HEIGHT // len(picture))

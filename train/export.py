@@ -66,7 +66,7 @@ def _weights(act: Act, preprocessor: Preprocessor, instruction: str | None) -> W
     return {f"model.{name}": value for name, value in weights.items()}
 
 
-def _write(folder: Path, act: Act, preprocessor: Preprocessor, instruction: str | None) -> None:
+def _write(folder: Path, act: Act, preprocessor: Preprocessor, instruction: str | None, ensemble: float | None) -> None:
     state, action, size = preprocessor.state, preprocessor.action, SIZES[act.spec.size]
     cameras = [
         key if key.startswith("observation.image") else f"observation.images.{name}"
@@ -94,7 +94,7 @@ def _write(folder: Path, act: Act, preprocessor: Preprocessor, instruction: str 
         "policy_postprocessor": [step("unnormalizer", features=outputs, **common) | {"state_file": _AFTER}, on_cpu],
     }
     config: dict[str, Any] = {"type": "act", "input_features": inputs, "output_features": outputs, "device": "cpu"}
-    config |= {"chunk_size": act.spec.chunk, "n_action_steps": 1, "temporal_ensemble_coeff": act.ensemble}
+    config |= {"chunk_size": act.spec.chunk, "n_action_steps": 1, "temporal_ensemble_coeff": ensemble}
     config |= {"dim_model": size.width, "n_heads": size.heads, "dim_feedforward": size.hidden, "dropout": size.dropout}
     config |= {
         "n_encoder_layers": size.layers,
@@ -137,7 +137,7 @@ def export_lerobot(run: str | os.PathLike[str], folder: Path, dataset: str | Non
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
         (draft := Path(scratch, "draft")).mkdir()
-        _write(draft, act, preprocessor, instruction)
+        _write(draft, act, preprocessor, instruction, None if "action_steps" in checkpoint.record else act.ensemble)
         origin = {key: checkpoint.record[key] for key in ("refs", "step")}
         write_record(draft / "roboshard.json", origin | {"instruction": instruction})
         draft.replace(folder)

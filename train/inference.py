@@ -60,6 +60,12 @@ class Controller:
         return self.preprocessor.denormalize_action(predicted.float().cpu().numpy(), observation.get("state", ()))
 
     def _batch(self, observation: Observation) -> Batch:
+        self._predictions += 1
+        sample = self.sample(observation) | {"seed": derive_key(self._seed, self._predictions) >> 1}
+        return {k: [v] if isinstance(v, str) else torch.tensor(v, device=self._device)[None] for k, v in sample.items()}
+
+    def sample(self, observation: Observation) -> dict[str, Any]:
+        """An observation as the policy was trained on it, in NumPy."""
         spec = self.model.spec
         needs = {
             "images": spec.cameras,
@@ -85,10 +91,7 @@ class Controller:
             if latent.shape != (cameras, channels, *sides):
                 raise ConfigError(f"latent must be {(cameras, channels, *sides)}, not {latent.shape}.")
             sample |= {"latent": latent[:, :, None], "latent_mask": latent.any((1, 2, 3))}
-        self._predictions += 1
-        sample["seed"] = derive_key(self._seed, self._predictions) >> 1
-        batch = {key: torch.tensor(value, device=self._device)[None] for key, value in sample.items()}
-        return batch | {"instruction": [str(observation.get("instruction", ""))]}
+        return sample | {"instruction": str(observation.get("instruction", ""))}
 
 
 def load_policy(
@@ -107,7 +110,9 @@ def load_policy(
     if ensemble is not None and action_steps is not None:
         raise ConfigError("Give ensemble or action_steps, not both: an ensemble predicts at every step.")
     checkpoint = Checkpoint(find_checkpoint(run))
-    preprocessor, model, chunk = checkpoint.preprocessor(dataset), checkpoint.policy(), checkpoint.spec.chunk
+    chunk, preprocessor, model = checkpoint.spec.chunk, checkpoint.preprocessor(dataset), checkpoint.policy()
+    if ensemble is None and action_steps is None:
+        action_steps = checkpoint.record.get("action_steps")  # fine-tuning trains a chunk's first action alone
     if ensemble is not None:
         ensemble = settings.real(-100, 100)("ensemble", ensemble)
     elif action_steps is None:

@@ -45,12 +45,13 @@ class Metrics:
             if name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, row["step"])
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
+    def add(self, step: int, figures: Mapping[str, float], shown: bool = True) -> None:
         row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in figures.items()}
         self._file.write(json.dumps(row) + "\n")
         self._file.flush()
         self._draw(row)
-        _log.info("step %d  %s", step, "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+        if shown:
+            _log.info("step %d  %s", step, "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
 
     def flush(self) -> None:
         os.fsync(self._file.fileno())

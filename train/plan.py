@@ -12,26 +12,13 @@ from roboshard.store import open_version
 from roboshard.version import Version
 from roboshard.yaml_file import read_flags
 from train.config import TrainConfig
-from train.runs import Run, find_run, read_record
+from train.runs import Run, Start, find_run, read_record
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, kw_only=True)
+class Plan(Start):
     refs: tuple[str, ...]  # STORE@ID
     config: TrainConfig
-    run: Run
-    origin: Run | None = None  # the run that is resumed, which may be `run` itself
-    step: int = 0  # of the origin's checkpoint; 0 without one
-
-    def check_output(self) -> None:
-        """Nothing that is in the folder may be lost."""
-        folder = self.run.folder
-        if self.origin and self.origin.folder.resolve() == folder.resolve():
-            if (last := max(self.run.steps(), default=0)) > self.step:
-                found = f"{folder} has a checkpoint at step {last}, after step {self.step}"
-                raise ConfigError(f"{found}. Give a new --output to branch from there.")
-        elif self.run.config.exists() or self.run.metrics.exists() or self.run.steps():
-            raise ConfigError(f"{folder} holds a run. Go on with `--resume {folder}`, or give another --output.")
 
 
 def count_samples(version: Version, split: str) -> int:
@@ -76,12 +63,14 @@ def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
         if name not in (None, "none", "words", "stored") and os.path.exists(name)
     }
     config = replace(config, weights=weights, job_name=config.job_name or config.policy, **absolute)
-    return Plan(tuple(map(str, versions)), config, Run(output))
+    return Plan(Run(output), refs=tuple(map(str, versions)), config=config)
 
 
 def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> Plan:
     origin, step = find_run(resume)
     record = read_record(origin.config, "refs", "settings")
+    if record.get("command") == "ppo":
+        raise ConfigError(f"{origin.folder} is a PPO run. Go on with `roboshard ppo --resume`.")
     config = TrainConfig.parse(record["settings"]).resumed(options)
     pinned = [ref.rpartition("@")[2] for ref in record["refs"]]
     versions = _open(refs or record["refs"])
@@ -90,4 +79,4 @@ def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, A
         raise ConfigError(f"{found}. Leave out REF, or name those versions.")
     if (step or 0) > config.steps:
         raise ConfigError(f"The checkpoint is at step {step}, past --steps {config.steps}.")
-    return Plan(tuple(map(str, versions)), config, Run(output) if output else origin, origin, step or 0)
+    return Plan(Run(output) if output else origin, origin, step or 0, refs=tuple(map(str, versions)), config=config)

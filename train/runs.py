@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -118,6 +119,25 @@ class Run:
 
     def report(self, state: str, **details: Any) -> None:
         write_record(self.status, {"state": state, "time": round(time.time()), **details})
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training writes, and what it goes on from."""
+
+    run: Run
+    origin: Run | None = None  # the run that is resumed, which may be `run` itself
+    step: int = 0  # of the origin's checkpoint; 0 without one
+
+    def check_output(self) -> None:
+        """Nothing that is in the folder may be lost."""
+        folder = self.run.folder
+        if self.origin and self.origin.folder.resolve() == folder.resolve():
+            if (last := max(self.run.steps(), default=0)) > self.step:
+                found = f"{folder} has a checkpoint at step {last}, after step {self.step}"
+                raise ConfigError(f"{found}. Give a new --output to branch from there.")
+        elif self.run.config.exists() or self.run.metrics.exists() or self.run.steps():
+            raise ConfigError(f"{folder} holds a run. Go on with `--resume {folder}`, or give another --output.")
 
 
 def find_run(reference: str | os.PathLike[str]) -> tuple[Run, int | None]:

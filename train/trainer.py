@@ -25,7 +25,7 @@ from train.plan import Plan
 from train.policies import BUILT_IN, find_policy
 from train.policies.base import Batch, Policy
 from train.policies.vision import IMAGENET, Backbone
-from train.runs import write_record
+from train.session import session
 from train.stopping import stop_requests
 from train.validation import validate
 from train.world import World, join
@@ -151,6 +151,8 @@ class _Trainer:
                     losses = self._forward(self._policy.prepare(batch))
                 if not isinstance(losses, dict) or getattr(losses.get("loss"), "shape", ()) != (config.batch_size,):
                     raise RoboshardError("A policy's loss() must give {'loss': a tensor with a value for each sample}.")
+                if self._data.weigh:
+                    losses = losses | {"loss": losses["loss"] * self._data.weigh(batch)}
                 (losses["loss"].mean() / config.grad_accumulation).backward()  # type: ignore[no-untyped-call]
             names = {key: batch[key] for key in ("dataset_name", "episode_index", "frame_index")}
             parts.append((names, {name: value.detach() for name, value in losses.items()}))
@@ -198,6 +200,7 @@ class _Trainer:
     def _save(self) -> None:
         data, folder = self._data, self._plan.run.checkpoint(self.step)
         record = {
+            "spec": asdict(self._policy.spec),
             "step": self.step,
             "refs": self._plan.refs,
             "datasets": data.names,
@@ -205,7 +208,6 @@ class _Trainer:
         }
         record |= {"random": {"seed": self.config.seed, "samples": data.seen}, "window": asdict(self._window)}
         checkpoints.save(folder, self._policy, self._optimizer, data.preprocessors, record)
-        _log.info("saved %s", folder)
 
 
 def run_plan(plan: Plan, device: torch.device | None = None) -> Trained:
@@ -215,23 +217,11 @@ def run_plan(plan: Plan, device: torch.device | None = None) -> Trained:
         should_stop = stack.enter_context(stop_requests(run))
         world = stack.enter_context(join(plan.config.gpus, device))
         trainer = _Trainer(plan, world, stack.enter_context(contextlib.closing(Data(plan, world))))
-        if world.rank == 0:
-            stack.enter_context(run.held())
-            plan.check_output()
-            origin = {"resumed_from": f"{plan.origin.folder}@{plan.step}"} if plan.origin else {}
-            write_record(run.config, {"refs": plan.refs, "settings": asdict(trainer.config), **origin})
-            metrics = stack.enter_context(contextlib.closing(Metrics(run, plan.origin, plan.step)))
-            run.report("running")
-        world.wait()
-        try:
+        with contextlib.ExitStack() as writing:
+            if world.rank == 0:
+                record = {"refs": plan.refs, "settings": asdict(trainer.config)}
+                metrics = writing.enter_context(session(plan, record, lambda: trainer.step, plan.config.steps))
+            world.wait()
             trainer.run(metrics, should_stop)
-        except BaseException as error:
-            if metrics:
-                run.report("failed", step=trainer.step, error=str(error) or type(error).__name__)
-            raise
-        finished = trainer.step == plan.config.steps
-        if metrics:
-            run.report("finished" if finished else "stopped", step=trainer.step)
-            run.stop_request.unlink(missing_ok=True)
         world.wait()
-    return Trained(run.folder, trainer.step, finished)
+    return Trained(run.folder, trainer.step, trainer.step == plan.config.steps)

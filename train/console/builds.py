@@ -45,10 +45,8 @@ def recipe(base: Version, marks: Marks, unmarked: bool) -> dict[str, Any]:
     return {
         "episodes": str(settings.ranges("", numbers[taken])),
         "val_episodes": str(settings.ranges("", numbers[held_out])) or None,
-        "image_size": "native",
-        "normalize": manifest.action.method,
+        **manifest.shape(),
         "extra": [name for name in manifest.tracks if name not in ("state", "action", "reward", "instruction")],
-        **{key: getattr(manifest, key) for key in ("resize", "codec", "chunk")},
         **{key: manifest.recipe.get(key) for key in ("shard_mb", "allow_missing_video")},
     }
 

@@ -58,6 +58,8 @@ export async function episodePage(signal, name, id, number) {
 
   const canvases = episode.cameras.map(({ name, width, height }) => h("canvas", { width, height, role: "img", "aria-label": name }));
   const captions = episode.cameras.map(() => h("figcaption"));
+  const figures = canvases.map((canvas, place) => h("figure", {}, canvas, captions[place]));
+  figures.forEach((element, place) => element.style.setProperty("--aspect", canvases[place].width / canvases[place].height));
   const [instruction, position] = [h("p.instruction"), h("span.position")];
   const seek = (step) => (pause(), go(step).catch(complain));
   const slider = h("input", { type: "range", min: 0, max: last, value: 0, "aria-label": t("episode.frame"), oninput: () => seek(Number(slider.value)) });
@@ -123,7 +125,7 @@ export async function episodePage(signal, name, id, number) {
     ),
     card(null,
       instruction,
-      h("div.cameras", {}, canvases.map((canvas, place) => h("figure", {}, canvas, captions[place]))),
+      h("div.cameras", {}, figures),
       h("div.transport", {}, toggle, slider, position, speed),
     ),
     h("div.columns", {}, plots.map((plot) => plot.element)),

@@ -1,0 +1,97 @@
+"""Adding episodes to a version without reading or writing any of its shards."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from pipeline.plan import Plan
+from pipeline.schema import Schema
+from roboshard.errors import ConfigError
+from roboshard.manifest import Manifest, Table, canonical_json
+from roboshard.npy import Array
+from roboshard.settings import ranges
+from roboshard.storage import Storage
+from roboshard.tables import MappedTable, write_object, write_table
+from roboshard.version import Version
+
+_ROWS_AT_ONCE = 1 << 16
+
+_log = logging.getLogger("roboshard")
+
+
+def check_fit(base: Version, storage: Storage, schema: Schema, plan: Plan) -> None:
+    old, new = base.manifest, plan.format
+    if base.storage.location != storage.location:
+        raise ConfigError(f"--append-to must name a version of {storage.location}. `roboshard copy` puts it there.")
+    if old.layers:
+        raise ConfigError(f"{base} has latents, which new episodes would lack. Build them all, with --stats-from.")
+    pairs: dict[str, tuple[Any, Any]] = {
+        "fps": (old.fps, old.fps and schema.fps),
+        "cameras": tuple([(c.name, c.height, c.width) for c in side.cameras] for side in (old, new)),
+        "--normalize": (old.action.method, new.action.method),
+        **{f"--{key}": (getattr(old, key), getattr(new, key)) for key in ("resize", "codec", "chunk")},
+    }
+    for name, (theirs, ours) in pairs.items():
+        if theirs != ours:
+            raise ConfigError(f"The new episodes have {name} {ours}, and the version that they join has {theirs}.")
+    if (first := min(plan.episodes)) <= (last := int(base.episodes["number"][-1])):
+        found = f"Episodes keep their numbers, and episode {first} does not come after that version's last, {last}"
+        raise ConfigError(f"{found}. Take the new ones with --episodes {last + 1}:")
+
+
+def _pieces(table: MappedTable) -> Iterator[Array]:
+    return (table.span(start, start + _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
+
+
+def _moved(rows: Array, **amounts: int) -> Array:
+    rows = rows.copy()
+    for field, amount in amounts.items():
+        rows[field] += amount
+    return rows
+
+
+def _track(name: str, parts: tuple[Version, Version]) -> Table:
+    """Where one side lacks the track it is NaN, for unknown."""
+    tables = [part.track(name) if name in part.manifest.tracks else None for part in parts]
+    there = [table for table in tables if table is not None]
+    if len(widths := {table.shape[1:] for table in there}) > 1:
+        raise ConfigError(f"The track {name!r} has another width in the new episodes.")
+    dtype, width = there[0].dtype, widths.pop()
+    if len(there) < 2 or there[1].dtype != dtype:
+        dtype = np.dtype("<f4")
+    if len(there) < 2:
+        _log.warning("The %s episodes have no %s, so it is NaN in them.", "old" if tables[0] is None else "new", name)
+    pieces = (
+        [np.broadcast_to(np.float32("nan"), (part.samples, *width))] if table is None else _pieces(table)
+        for part, table in zip(parts, tables, strict=True)
+    )
+    return write_table(parts[0].storage, dtype, (sum(p.samples for p in parts), *width), chain.from_iterable(pieces))
+
+
+def join(base: Version, added: Version) -> Manifest:
+    """The tables of both, written to the store of `base`. Its shards and those of `added` are there already."""
+    storage, old, new, parts = base.storage, base.manifest, added.manifest, (base, added)
+    shape, texts = (base.samples + added.samples,), sorted({*base.instructions(), *added.instructions()})
+    places = {text: place for place, text in enumerate(texts)}
+    numbering = [np.array([places[text] for text in part.instructions()]) for part in parts]
+    said = (
+        own[piece] for own, part in zip(numbering, parts, strict=True) for piece in _pieces(part.track("instruction"))
+    )
+    rows = (_moved(piece, shard=len(old.shards), episode=len(base.episodes)) for piece in _pieces(added.index))
+    episodes = np.concatenate([base.episodes, _moved(added.episodes, start=base.samples)])
+    appended = {"to": base.id, "episodes": str(ranges("", added.episodes["number"])), "recipe": new.recipe}
+    return replace(
+        old,
+        recipe=old.recipe | {"appended": [*old.recipe.get("appended", ()), appended]},
+        exclusions=old.exclusions + new.exclusions,
+        shards=old.shards + new.shards,
+        index=write_table(storage, base.index.dtype, shape, chain(_pieces(base.index), rows)),
+        episodes=write_table(storage, episodes.dtype, episodes.shape, [episodes]),
+        tracks={name: _track(name, parts) for name in old.tracks | new.tracks if name != "instruction"}
+        | {"instruction": write_table(storage, np.dtype("<u4"), shape, said)},
+        instructions=write_object(storage, [canonical_json(texts)], "json"),
+    )

@@ -1,0 +1,23 @@
+"""Gymnasium environments by name."""
+
+from typing import Any
+
+import gymnasium
+
+import train.tabletop  # noqa: F401 - registers the demo's
+from roboshard.errors import ConfigError, summary
+from train.plugins import import_from_here
+
+_NO_LIMIT = 1000  # steps, in an environment that sets no limit itself
+
+
+def make_env(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
+    """From ID, or from MODULE:ID where importing the module registers it."""
+    module, _, id = name.rpartition(":")
+    if module:
+        import_from_here(module)
+    try:
+        env = gymnasium.make(id, **options)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ConfigError(f"Gymnasium cannot make {name!r}: {summary(error)}") from None
+    return env if env.spec and env.spec.max_episode_steps else gymnasium.wrappers.TimeLimit(env, _NO_LIMIT)

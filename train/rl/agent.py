@@ -1,0 +1,80 @@
+"""A model as something that acts."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from roboshard.errors import ConfigError
+from train.checkpoints import Checkpoint
+from train.environments import make_env
+from train.plugins import find_class
+from train.rl.distributions import Choice, Normal
+from train.rl.models import ActorCritic
+from train.rl.observations import find_mask, stack, to_tensors
+from train.runs import find_checkpoint
+
+
+class Agent:
+    """Call it with one observation, and the mask if that comes in `info`, for the likeliest action."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device,
+    ) -> None:
+        self.model, self._device = model.to(device).eval(), device  # dropout would make every ratio noisy
+        self._space, self._actions = observation_space, action_space
+        discrete = isinstance(action_space, spaces.Discrete)
+        self._shape = (int(getattr(action_space, "n", 0)),) if discrete else action_space.shape
+        if not discrete and not isinstance(getattr(model, "log_std", None), Tensor):
+            raise ConfigError("For continuous actions a model needs `log_std`, a parameter in the action's shape.")
+
+    def judge(self, observations: Any, mask: Tensor | None) -> tuple[Choice | Normal, Tensor]:
+        """The distribution of actions, and the value (B,), for a batch of tensors."""
+        result: Any = self.model(observations)
+        if not isinstance(result, tuple) or len(result) != 2 or result[0].shape[1:] != self._shape:
+            raise ConfigError(f"A model must return logits or means of the shape (B, *{self._shape}), and values (B,).")
+        output, value = result[0].float(), result[1].float().reshape(len(result[0]))
+        if isinstance(self._actions, spaces.Discrete):
+            return Choice(output, mask), value
+        return Normal(output, self.model.log_std), value  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def look(self, observations: Any, mask: Any = None) -> tuple[Choice | Normal, Tensor]:
+        """The same for a batch of arrays."""
+        if mask is not None and not mask.any(-1).all():
+            raise ConfigError("An action_mask allows no action, in an episode that has not ended.")
+        allowed = None if mask is None else torch.from_numpy(mask).to(self._device)
+        return self.judge(to_tensors(self._space, observations, self._device), allowed)
+
+    def reset(self, seed: int = 0) -> None:
+        """It remembers nothing."""
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        space, mask = self._actions, find_mask(observation, {"action_mask": action_mask})
+        mask = np.array([mask], bool) if mask is not None and isinstance(space, spaces.Discrete) else None
+        action = self.look(stack(self._space, [observation]), mask)[0].likeliest()[0].cpu().numpy()
+        return (
+            action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action + getattr(space, "start", 0)
+        )
+
+
+def new_model(name: str | None, observations: spaces.Space[Any], actions: spaces.Space[Any], noise: float) -> nn.Module:
+    return find_class(name, nn.Module)(observations, actions) if name else ActorCritic(observations, actions, noise)
+
+
+def load_agent(run: str | os.PathLike[str]) -> Agent:
+    """The model of a `roboshard ppo` run, on the CPU."""
+    checkpoint = Checkpoint(find_checkpoint(run))
+    if "spec" in checkpoint.record:
+        raise ConfigError(f"{run} is a robot's policy, which train.load_policy loads.")
+    with make_env(checkpoint.record["env"]) as env, torch.random.fork_rng(devices=[]):
+        model = new_model(checkpoint.record["model"], env.observation_space, env.action_space, 1.0)
+    checkpoint.load_weights(model)
+    return Agent(model, env.observation_space, env.action_space, torch.device("cpu"))

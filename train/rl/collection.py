@@ -1,0 +1,87 @@
+"""Playing a policy, and keeping what happened as a new version."""
+
+import logging
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from roboshard import settings
+from roboshard.errors import ConfigError, RoboshardError
+from roboshard.marks import Marks
+from roboshard.progress import Progress
+from roboshard.store import LATEST, Store, check_tag, open_version, split_reference
+from roboshard.version import Version
+from train.checkpoints import Checkpoint
+from train.environments import make_env
+from train.evaluation import play
+from train.inference import Controller
+from train.recording import Layout, Step, write_dataset
+from train.rl.config import DEMO_ENV
+
+_FIRST_SEED = 2_000_000  # past those that `eval` scores on
+
+_log = logging.getLogger("roboshard")
+
+
+@dataclass(frozen=True)
+class Collection:
+    episodes: int
+    env: str | None = None  # default: the one that it was fine-tuned in, or the demo's
+    seed: int | None = None
+    only_successes: bool = False
+    tag: str = LATEST
+
+
+def _next_number(store: Store) -> int:
+    """Marks go by number, so none is used again, even if its episode is only in another version."""
+    lasts = [int(store.open(id).episodes["number"][-1]) for id in store.ids()]
+    return 1 + max([-1, *lasts, *Marks.load(store.storage).episodes])
+
+
+def _episodes(policy: Controller, env_id: str, like: Version, plan: Collection, seed: int) -> Iterator[list[Step]]:
+    successes, cameras = 0, [camera.name for camera in like.manifest.cameras]
+    with make_env(env_id) as env, Progress("playing", plan.episodes, "episodes") as progress:
+        for episode in range(plan.episodes):
+            steps = list(play(env, policy, seed + episode))
+            settings.refuse_unknown(
+                f"camera, which {like.name} needs, in {env_id}:", cameras, steps[0].observation.get("images", ())
+            )
+            successes += (success := any(step.success for step in steps))
+            progress.advance(1)
+            if success or not plan.only_successes:
+                yield steps
+    _log.info("%d of %d episodes succeeded.", successes, plan.episodes)
+
+
+def collect(policy: Controller, checkpoint: Checkpoint, reference: str, plan: Collection) -> str:
+    """Returns STORE@ID. In a store that has no version yet, the rollouts are alone, with the policy's statistics."""
+    location, _ = split_reference(reference)
+    store, tag = Store(location), check_tag(plan.tag)
+    appending = bool(store.ids())
+    trained_on = (ref for ref in checkpoint.record["refs"] if ref.endswith(policy.preprocessor.version))
+    like = open_version(reference if appending else next(trained_on))
+    manifest, first = like.manifest, _next_number(store)
+    if (manifest.state.width, manifest.action.width) != (
+        policy.preprocessor.state.width,
+        policy.preprocessor.action.width,
+    ):
+        raise ConfigError(f"The state or the action of {like} has another width than the policy's.")
+    layout = Layout([c.name for c in manifest.cameras], manifest.state.names, manifest.action.names, manifest.fps or 10)
+    env, seed = (
+        plan.env or checkpoint.record.get("env", DEMO_ENV),
+        _FIRST_SEED + first if plan.seed is None else plan.seed,
+    )
+    with tempfile.TemporaryDirectory(prefix="roboshard-rollouts-") as folder:
+        if not write_dataset(Path(folder), layout, _episodes(policy, env, like, plan, seed), first):
+            raise RoboshardError("No episode succeeded, so there is nothing to keep.")
+        flags = {"append_to": like} if appending else manifest.shape() | {"stats_from": like}
+        # Through the command line, since this package does not import the pipeline.
+        command = [sys.executable, "-P", "-m", "roboshard", "build", folder, store.storage.location, f"--tag={tag}"]
+        command += [f"{settings.flag(key)}={value}" for key, value in flags.items()]
+        built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if built.returncode:
+        raise RoboshardError("The rollouts were not stored. The same seed plays them again.")
+    return built.stdout.splitlines()[-1]

@@ -1,0 +1,55 @@
+"""`roboshard ppo` and `collect`. Each imports torch only when it runs."""
+
+import argparse
+
+from roboshard import cli, settings
+from roboshard.yaml_file import read_flags
+from train.commands import conclude, declare_playing, policy_options
+from train.rl.config import PPOConfig, RunConfig
+
+
+def _declare_ppo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV_ID", nargs="?", help="[MODULE:]ID; with --init, by default the demo's")
+    parser.add_argument("--output", metavar="DIR", help="the run's folder")
+    parser.add_argument("--resume", metavar="RUN[@STEP]", help="go on from a checkpoint, by default the latest")
+    parser.add_argument("--config", metavar="FILE.yaml", help="any of these flags as keys, and env; flags override it")
+    cli.add_flags(parser, RunConfig)
+    cli.add_flags(parser, PPOConfig)
+    parser.epilog = "CartPole-v1, Pendulum-v1 and --init have tuned defaults of their own, which config.json shows."
+
+
+def _ppo(arguments: argparse.Namespace) -> None:
+    given = {key: value for key, value in vars(arguments).items() if value is not None}
+    stored = (
+        read_flags(given.pop("config"), [key for key in vars(arguments) if key != "config"]) if arguments.config else {}
+    )
+    from train.rl.run import run_ppo
+
+    conclude(run_ppo(stored | given))
+
+
+def _declare_collect(parser: argparse.ArgumentParser) -> None:
+    declare_playing(parser)
+    parser.add_argument("store", metavar="STORE", help="or STORE@tag, the version to add to")
+    parser.add_argument("--seed", metavar="N", help="of the first episode; default: 2000000 plus its number")
+    parser.add_argument("--only-successes", action="store_true", help="leave out the episodes that failed")
+    parser.add_argument("--tag", metavar="NAME", default="latest", help="for the new version; default: latest")
+
+
+def _collect(arguments: argparse.Namespace) -> None:
+    from train.checkpoints import Checkpoint
+    from train.inference import load_policy
+    from train.rl.collection import Collection, collect
+    from train.runs import find_checkpoint
+
+    episodes = settings.integer(1, 1_000_000)("--episodes", arguments.episodes)
+    seed = None if arguments.seed is None else settings.integer(0)("--seed", arguments.seed)
+    plan = Collection(episodes, arguments.env, seed, arguments.only_successes, arguments.tag)
+    checkpoint = Checkpoint(find_checkpoint(arguments.run))
+    print(collect(load_policy(checkpoint.folder, **policy_options(arguments)), checkpoint, arguments.store, plan))
+
+
+PPO = cli.Command("Train or fine-tune a policy by trial, and print RUN@STEP.", _declare_ppo, _ppo)
+COLLECT = cli.Command(
+    "Add a policy's rollouts to a store as a new version, and print STORE@ID.", _declare_collect, _collect
+)

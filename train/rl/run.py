@@ -1,0 +1,109 @@
+"""`roboshard ppo` from start to finish: the same kind of run folder as imitation's."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from torch import nn
+
+from loaders import Preprocessor
+from roboshard import settings
+from roboshard.errors import ConfigError
+from train import checkpoints
+from train.environments import make_env
+from train.inference import load_policy
+from train.rl.agent import new_model
+from train.rl.config import DEMO_ENV, FIXED, PPOConfig, RunConfig, tuned
+from train.rl.finetuning import PREFIX, AsTrained, Tunable
+from train.rl.ppo import PPOTrainer
+from train.runs import Run, Start, find_checkpoint, find_run, read_record
+from train.session import session
+from train.stopping import stop_requests
+from train.trainer import Trained
+
+_LINE_EVERY = 2.0  # seconds between lines in the log; metrics.jsonl has every rollout
+
+
+def _settle(given: Mapping[str, Any]) -> tuple[Start, str, RunConfig, PPOConfig]:
+    options = {key: value for key, value in given.items() if value is not None}
+    output, resume = options.pop("output", None), options.pop("resume", None)
+    if options.get("init"):
+        options["init"] = str(find_checkpoint(options["init"]).absolute())
+    if resume:
+        origin, step = find_run(resume)
+        record = read_record(origin.config, "settings")
+        if record.get("command") != "ppo":
+            raise ConfigError(
+                f"{origin.folder} is an imitation run. Fine-tune it with --init, or use `roboshard train`."
+            )
+        start, earlier = Start(Run(output) if output else origin, origin, step or 0), record["settings"]
+    else:
+        if not output or not (options.get("env") or options.get("init")):
+            raise ConfigError("Give an ENV_ID or --init RUN, and --output DIR; or --resume RUN.")
+        env = options.get("env", DEMO_ENV)
+        start, earlier = Start(Run(output)), {"env": env, "job_name": f"ppo {env}", **tuned(env, "init" in options)}
+    merged = earlier | options
+    own, ppo = (settings.parse(kind, merged, settings.flag) for kind in (RunConfig, PPOConfig))
+    assert isinstance(own, RunConfig) and isinstance(ppo, PPOConfig)
+    now = {"env": merged["env"]} | asdict(own) | asdict(ppo)
+    if changed := [key for key in FIXED if resume and now[key] != earlier[key]]:
+        raise ConfigError(f"{changed[0]} was {earlier[changed[0]]}, and --resume cannot change it.")
+    if own.init and own.model:
+        raise ConfigError("Give --init or --model, not both.")
+    start.check_output()
+    return start, settings.text("ENV_ID", merged["env"]), own, ppo
+
+
+def run_ppo(given: Mapping[str, Any]) -> Trained:
+    """`given` has `env`, `output`, `resume` and the settings. None stands for not given."""
+    settings.refuse_unknown("PPO setting", given, ["env", "output", "resume", *settings.keys(RunConfig, PPOConfig)])
+    start, env, own, ppo = _settle(given)
+    saved = checkpoints.Checkpoint(start.origin.checkpoint(start.step)) if start.origin and start.step else None
+    record: dict[str, Any] = {"env": env, "model": own.model, "refs": [], "datasets": []}
+    preprocessors: list[Preprocessor] = []
+    make: Callable[[], Any] = partial(make_env, env)
+    torch.default_generator.manual_seed(ppo.seed)
+    model: nn.Module | None = None
+    if own.init:
+        first = saved or checkpoints.Checkpoint(find_checkpoint(own.init))
+        controller = load_policy(first.folder, dataset=None if saved else own.dataset, device=own.device)
+        if controller.model.spec.text_encoder == "stored":
+            raise ConfigError("A policy that reads stored embeddings cannot be fine-tuned.")
+        model = Tunable(controller.model, controller.preprocessor.action.width, own.noise)
+        make = partial(lambda plain: AsTrained(plain(), controller), make)
+        preprocessors, place = [controller.preprocessor], first.place(None if saved else own.dataset)
+        record |= {key: [first.record[key][place]] for key in ("refs", "datasets")}
+        record |= {"spec": first.record["spec"], "prefix": PREFIX, "action_steps": 1}
+    with contextlib.ExitStack() as stack:
+        should_stop = stack.enter_context(stop_requests(start.run))
+        envs = SyncVectorEnv([make] * own.num_envs, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+        stack.callback(envs.close)
+        if model is None:
+            model = new_model(own.model, envs.single_observation_space, envs.single_action_space, own.noise)
+        trainer = PPOTrainer(envs, model, device=own.device, **asdict(ppo))
+        if saved:
+            saved.load_weights(model)
+            saved.restore(model, trainer.optimizer)
+            trainer.episodes.load_state_dict(saved.record["episodes"])
+        config = {"command": "ppo", "refs": record["refs"], "settings": {"env": env} | asdict(own) | asdict(ppo)}
+        metrics = stack.enter_context(session(start, config, lambda: trainer.steps, own.steps))
+        before, printed = trainer.steps, 0.0
+        for report in trainer.rollouts(own.steps):
+            step = int(report.pop("step"))
+            ending = should_stop() or step >= own.steps
+            shown = ending or time.monotonic() - printed > _LINE_EVERY
+            printed = time.monotonic() if shown else printed
+            metrics.add(step, {"episode_return": float("nan")} | report, shown)
+            if ending or step // own.save_freq > before // own.save_freq:
+                metrics.flush()
+                state = {"step": step, "episodes": trainer.episodes.state_dict()}
+                checkpoints.save(start.run.checkpoint(step), model, trainer.optimizer, preprocessors, record | state)
+            if ending:
+                break
+            before = step
+    return Trained(start.run.folder, trainer.steps, trainer.steps >= own.steps)

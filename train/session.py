@@ -1,0 +1,27 @@
+"""One stretch of training in a run's folder, from taking the folder to saying how it ended."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from train.metrics import Metrics
+from train.runs import Start, write_record
+
+
+@contextlib.contextmanager
+def session(start: Start, record: dict[str, Any], reached: Callable[[], int], steps: int) -> Iterator[Metrics]:
+    """`record` is for config.json. `reached` gives the step that training has got to, of `steps`."""
+    run = start.run
+    with run.held():
+        start.check_output()
+        origin = {"resumed_from": f"{start.origin.folder}@{start.step}"} if start.origin else {}
+        write_record(run.config, record | origin)
+        with contextlib.closing(Metrics(run, start.origin, start.step)) as metrics:
+            run.report("running")
+            try:
+                yield metrics
+            except BaseException as error:
+                run.report("failed", step=reached(), error=str(error) or type(error).__name__)
+                raise
+        run.report("finished" if reached() >= steps else "stopped", step=reached())
+        run.stop_request.unlink(missing_ok=True)
