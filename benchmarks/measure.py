@@ -26,7 +26,12 @@ class Result:
         bounds = (("at least", self.at_least), ("at most", self.at_most))
         target = ", ".join(f"{word} {bound:g}{self.unit}" for word, bound in bounds if bound is not None)
         verdict = ("met" if self.met else "MISSED") if target else ""
-        cells = (self.what, self.ours, self.theirs, f"{self.value:.{3 if self.value < 10 else 0}f}{self.unit}")
+        cells = (
+            self.what,
+            self.ours,
+            self.theirs,
+            f"{self.value:.{3 if abs(self.value) < 10 and self.value % 1 else 0}f}{self.unit}",
+        )
         return f"| {' | '.join(cells)} | {target} | {verdict} |"
 
 

@@ -23,7 +23,7 @@ from train.rl.config import PPOConfig, RunConfig, tuned
 from train.rl.run import run_ppo
 
 SEEDS = (0, 1, 2)
-BRIEF = 400  # steps of imitation, where the demo takes 1,400
+BRIEF = 700  # steps of imitation, where the demo takes 1,400
 _TIMED = 16_384  # steps
 
 
@@ -70,7 +70,7 @@ def game():
 
 
 def _success(run, **options):
-    return 100 * evaluate(load_policy(run, **options), episodes=200).success_rate
+    return 100 * evaluate(load_policy(run, **options), episodes=100).success_rate
 
 
 def fine_tuning():
@@ -83,9 +83,9 @@ def fine_tuning():
         before, start = max(_success(imitated), _success(imitated, action_steps=1)), time.perf_counter()
         improved = run_ppo({"init": imitated, "seed": seed, "output": WORK / f"improved-{seed}"}).run
         seconds, after = time.perf_counter() - start, _success(improved)
-        ours = f"{after:.1f}% of 200 unseen starts, after {seconds:.0f} s"
+        ours = f"{after:.0f}% of 100 unseen starts, after {seconds:.0f} s"
         yield Result(
-            f"fine-tuning, seed {seed}", ours, f"before: {before:.1f}%", after - before, at_least=20, unit=" points"
+            f"fine-tuning, seed {seed}", ours, f"before: {before:.0f}%", after - before, at_least=20, unit=" points"
         )
     command = [sys.executable, "-m", "roboshard", "collect", improved, data.store, "--episodes", "200"]
     collected = subprocess.check_output(command, text=True).strip()

@@ -108,6 +108,12 @@ def test_it_learns_continuous_actions():
     np.testing.assert_allclose(trainer.agent(np.float32([0.5, -0.4])), [0.5, -0.4], atol=0.15)
 
 
+def test_noise_can_be_made_to_shrink():
+    trainer = PPOTrainer(SyncVectorEnv([lambda: Corridor(False)]), rollout_steps=3, final_noise=0.2, lr=0.1)
+    noises = {report["step"]: trainer.model.log_std.exp().tolist() for report in trainer.rollouts(8)}
+    assert noises == {step: pytest.approx([1 - step / 10] * 2) for step in (3, 5, 7, 8)}
+
+
 def test_the_defaults_and_wrong_use():
     envs = gymnasium.make_vec("CartPole-v1", 2)
     config = PPOTrainer(envs).config

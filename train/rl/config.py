@@ -28,6 +28,7 @@ class PPOConfig:
     lam: float = flagged(LAMBDA, real(0, 1), "0.95", "GAE's lambda")
     normalize_advantages: bool = flagged(True, boolean, "true|false", "over each rollout")
     target_kl: float = flagged(0.0, real(0), "0", "end a rollout's updates past this KL; 0 for never")
+    final_noise: float | None = flagged(None, real(1e-3), "STD", "shrink continuous noise to this; default: learn it")
     reward_scale: float = flagged(1.0, real(0), "1", "multiplies rewards for learning, and not for reports")
     window: int = flagged(100, integer(1, 100_000), "100", "episodes in a reported mean")
 
@@ -54,8 +55,8 @@ _TUNED: dict[str, dict[str, Any]] = {
     "Pendulum-v1": {"num_envs": 4, "rollout_steps": 1024, "epochs": 10, "gamma": 0.9, "steps": 200_000},
 }
 _CLASSIC = {"lr": 1e-3, "lr_schedule": "linear", "entropy_coef": 0.0}
-_FINE_TUNING = {"steps": 30_000, "num_envs": 32, "rollout_steps": 32, "epochs": 2, "lr": 5e-5, "lr_schedule": "linear"}
-_FINE_TUNING |= {"entropy_coef": 0.0, "gamma": 0.95, "lam": 0.9, "noise": 0.5, "save_freq": 10_000}
+_FINE_TUNING = {"steps": 20_000, "num_envs": 32, "rollout_steps": 16, "epochs": 2, "lr": 2e-4, "lr_schedule": "linear"}
+_FINE_TUNING |= {"entropy_coef": 0.0, "gamma": 0.95, "lam": 0.9, "noise": 0.9, "final_noise": 0.2, "save_freq": 10_000}
 
 
 def tuned(env: str, fine_tuning: bool) -> Mapping[str, Any]:

@@ -51,6 +51,10 @@ class PPOTrainer:
                 model = ActorCritic(*both)
         self.agent = Agent(model, *both, self._device)
         self.model = model
+        if config.final_noise:
+            if isinstance(both[1], spaces.Discrete):
+                raise ConfigError("final_noise is for continuous actions.")
+            model.log_std.requires_grad_(False)
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         # A model may want some parts to learn faster, and then gives each a multiple of the learning rate.
         groups = getattr(model, "learning_rate_factors", lambda: [(self._parameters, 1.0)])()
@@ -86,11 +90,18 @@ class PPOTrainer:
             self._collect(self._stepper, steps)
             if self.steps > before:
                 figures = self._update(lr)
+                self._shrink_noise(min(1, (self.steps - before) / (steps - before)))
                 self._recent = figures | {
                     "lr": lr,
                     "samples_per_s": (self.steps - before) / (time.perf_counter() - start),
                 }
                 yield self.report()
+
+    def _shrink_noise(self, share: float) -> None:
+        """A policy can come to rely on its noise, and is then useless without. This makes its mean take over."""
+        if self.config.final_noise:
+            log_std: Any = self.model.log_std
+            log_std.copy_(((1 - share) * log_std.exp() + share * self.config.final_noise).log())
 
     def _collect(self, stepper: Stepper, steps: int) -> None:
         buffer, scale = self.buffer, self.config.reward_scale
