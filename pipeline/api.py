@@ -41,7 +41,9 @@ def build(
     if recipe.append_to:
         base = open_version(recipe.append_to)
         stated = {key: value for key, value in given.items() if value is not None}
-        recipe = Recipe.parse(base.manifest.shape() | stated | {"append_to": base})
+        recipe = Recipe.parse(
+            base.manifest.shape() | {"val_ratio": base.manifest.recipe.get("val_ratio")} | stated | {"append_to": base}
+        )
     if missing := [key.upper() for key, value in places.items() if value is None]:
         raise ConfigError(f"Give a {' and a '.join(missing)}, as arguments or as keys of the --config file.")
     source, store = (settings.text(key.upper(), value) for key, value in places.items())

@@ -1,5 +1,7 @@
 """Adding episodes to a version without reading or writing any of its shards."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from pipeline.plan import Plan
-from pipeline.schema import Schema
-from roboshard.errors import ConfigError
+from pipeline.recipe import Recipe
+from pipeline.schema import TRACKS, Schema
+from pipeline.sources import Description
+from roboshard import damage
+from roboshard.errors import ConfigError, DamagedError, StoreError
 from roboshard.manifest import Manifest, Table, canonical_json
 from roboshard.npy import Array
 from roboshard.settings import ranges
 from roboshard.storage import Storage
+from roboshard.store import Store
 from roboshard.tables import MappedTable, write_object, write_table
 from roboshard.version import Version
 
@@ -23,12 +29,54 @@ _ROWS_AT_ONCE = 1 << 16
 _log = logging.getLogger("roboshard")
 
 
-def check_fit(base: Version, storage: Storage, schema: Schema, plan: Plan) -> None:
+def inherit_columns(base: Version, recipe: Recipe, source: Description) -> Recipe:
+    """The recipe, with the columns of `base` where it names none and the source has them."""
+    extra = tuple(name for name in base.manifest.tracks if name in source.columns and name not in TRACKS)
+    vectors = {key: tuple(base.manifest.recipe.get(key, ())) for key in ("state", "action") if not recipe.preset}
+    own: dict[str, Any] = {
+        key: names
+        for key, names in vectors.items()
+        if getattr(recipe, key) is None and {*names} <= source.columns.keys()
+    }
+    return replace(recipe, extra=recipe.extra or extra, **own)
+
+
+def before_rerun(base: Version, plan: Plan) -> Version:
+    """If these very episodes were the last to be appended to `base`, the version that they joined."""
+    last = (base.manifest.recipe.get("appended") or [{}])[-1]
+    numbers = np.array([*plan.episodes])
+    numbers = numbers[~np.isin(numbers, [exclusion.episode for exclusion in base.manifest.exclusions])]
+    store = Store(base.storage.location)
+    return (
+        store.open(last["to"])
+        if last.get("episodes") == str(ranges("", numbers)) and last["to"] in store.ids()
+        else base
+    )
+
+
+def check_whole(base: Version) -> None:
+    """Under a lease, so that it stays whole."""
+    storage = base.storage
+    sizes = {file.path: file.size for folder in ("shards", "objects", "versions") for file in storage.list(folder)}
+    marked, wanted = damage.marked(storage), base.files()
+    lost = [path for path, blob in wanted.items() if sizes.get(path) != blob.size or path in marked]
+    if lost or f"versions/{base.id}.json" not in sizes:
+        found = f"{storage.url(lost[0])} is missing or damaged" if lost else "it was removed"
+        raise DamagedError(f"Cannot append to {base}: {found}. Run that version's own build again first.")
+
+
+def check_fit(base: Version, storage: Storage, schema: Schema, recipe: Recipe, plan: Plan) -> None:
     old, new = base.manifest, plan.format
     if base.storage.location != storage.location:
         raise ConfigError(f"--append-to must name a version of {storage.location}. `roboshard copy` puts it there.")
     if old.layers:
         raise ConfigError(f"{base} has latents, which new episodes would lack. Build them all, with --stats-from.")
+    transforms = json.loads(canonical_json([transform.record() for transform in schema.transforms]))
+    if transforms != old.recipe.get("transforms") and not (recipe.preset or recipe.where):
+        found = (
+            f"That version's transforms and filters are {old.recipe.get('transforms')}, and these would be {transforms}"
+        )
+        raise ConfigError(f"{found}. Say which are meant, with --preset (or --preset none) and --where.")
     pairs: dict[str, tuple[Any, Any]] = {
         "fps": (old.fps, old.fps and schema.fps),
         "cameras": tuple([(c.name, c.height, c.width) for c in side.cameras] for side in (old, new)),
@@ -38,9 +86,26 @@ def check_fit(base: Version, storage: Storage, schema: Schema, plan: Plan) -> No
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:
             raise ConfigError(f"The new episodes have {name} {ours}, and the version that they join has {theirs}.")
+    if (old.state, old.action) != (new.state, new.action):
+        raise ConfigError("This preset leaves other dimensions unnormalized than that version does. Give its preset.")
+    taken = dict(base.episodes[["uid", "number"]].tolist())
+    if moved := [n for n, e in plan.episodes.items() if taken.get(e.source.uid.encode(), n) != n]:
+        found = f"Episode {moved[0]} is in that version under another number, so the source's numbers have shifted"
+        raise ConfigError(f"{found}. Build all of it, with --stats-from.")
     if (first := min(plan.episodes)) <= (last := int(base.episodes["number"][-1])):
         found = f"Episodes keep their numbers, and episode {first} does not come after that version's last, {last}"
         raise ConfigError(f"{found}. Take the new ones with --episodes {last + 1}:")
+
+
+def check_result(store: Store, manifest: bytes, repeated: Version | None, tag: str, tagged: str | None) -> None:
+    """No episode may drop out of the tag. `tagged` is what it named at the start, and `repeated` what a rerun must give."""
+    id = hashlib.sha256(manifest).hexdigest()
+    if repeated and repeated.id != id:
+        raise ConfigError(
+            f"{repeated} has other episodes with these numbers. To replace them, append to the one before."
+        )
+    if store.tagged(tag) not in (tagged, id):
+        raise StoreError(f"Another build has moved the tag {tag!r} meanwhile. Append to what it names now.")
 
 
 def _pieces(table: MappedTable) -> Iterator[Array]:

@@ -105,7 +105,10 @@ def make_plan(
         for name in schema.vectors["action"]
         for place in range(widths[name])
     ]
-    marked = (replace(dimension, exempt=own) for dimension, own in zip(action.dimensions, exempt, strict=True))
+    marked = (
+        replace(dimension, exempt=own or dimension.exempt)
+        for dimension, own in zip(action.dimensions, exempt, strict=True)
+    )
     action = replace(action, dimensions=tuple(marked)).using(action.method)
     native = recipe.image_size == "native"
     sizes = (
@@ -158,8 +161,11 @@ def _statistics(
         measured = measure_all(names, count, lambda: (spool.fetch(episode.tracks[track]) for episode in training))
         return measured.using(recipe.normalize or "mean_std")
     statistics: Statistics = getattr(pinned, track)
+    given = "--append-to" if recipe.append_to else "--stats-from"
     if statistics.width != len(names):
-        raise ConfigError(f"The {track} has {len(names)} dimensions here, and {statistics.width} in --stats-from.")
+        raise ConfigError(f"The {track} has {len(names)} dimensions here, and {statistics.width} in {given}.")
+    if statistics.names != names and recipe.append_to:
+        raise ConfigError(f"The {track} is {names} here, and {statistics.names} in {given}. Pass --{track}.")
     if statistics.names != names:
         _log.warning("--stats-from names the %s %s, and this dataset %s.", track, statistics.names, names)
         renamed = (replace(dimension, name=name) for dimension, name in zip(statistics.dimensions, names, strict=True))

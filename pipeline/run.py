@@ -19,7 +19,7 @@ from pipeline.outcome import Built, Estimate
 from pipeline.plan import Plan, make_plan
 from pipeline.publish import write_objects
 from pipeline.recipe import Recipe
-from pipeline.schema import TRACKS, resolve
+from pipeline.schema import resolve
 from pipeline.sharding import Made, Sharder
 from pipeline.sources import open_source
 from pipeline.spool import Spool
@@ -27,7 +27,7 @@ from pipeline.survey import survey
 from pipeline.writer import write_shard
 from roboshard.errors import ConfigError
 from roboshard.leases import Lease
-from roboshard.manifest import SPLITS, Layer
+from roboshard.manifest import SPLITS, Layer, parse_manifest
 from roboshard.marks import Marks
 from roboshard.progress import format_bytes
 from roboshard.storage import LocalStorage, Storage
@@ -40,18 +40,17 @@ _log = logging.getLogger("roboshard")
 def run_build(
     source_location: str, store_location: str, recipe: Recipe, executor: Executor, shown: bool
 ) -> Built | Estimate:
-    store = Store(store_location)
+    store = Store.to_write(store_location)
     storage = store.storage
     base = open_version(recipe.append_to) if recipe.append_to else None
+    named, tagged = base, store.tagged(recipe.tag) if base else None
     pinned = open_version(recipe.stats_from) if recipe.stats_from else base
     with contextlib.ExitStack() as stack:
         if isinstance(storage, LocalStorage) and not recipe.dry_run:
             storage.sweep()  # before the spool needs room
         source = open_source(source_location)
         description = source.describe()
-        if base and not recipe.extra:
-            kept = (name for name in base.manifest.tracks if name in description.columns and name not in TRACKS)
-            recipe = replace(recipe, extra=tuple(kept))
+        recipe = appending.inherit_columns(base, recipe, description) if base else recipe
         schema = resolve(recipe, description)
         layering = None
         if recipe.latents:
@@ -67,7 +66,8 @@ def run_build(
             source, description, schema, recipe, pinned.manifest if pinned else None, episodes, faults, spool
         )
         if base:
-            appending.check_fit(base, storage, schema, plan)
+            base = appending.before_rerun(base, plan)
+            appending.check_fit(base, storage, schema, recipe, plan)
         layer_plan = layering and layering.plan(plan)
         if recipe.dry_run:
             layer_bytes = layering.bytes(layer_plan, layer_plan.shards) if layering and layer_plan else 0
@@ -76,6 +76,8 @@ def run_build(
         if not early:
             stack.enter_context(lease)
         stack.callback(lease.sweep)
+        if base:
+            appending.check_whole(base)
         sharder = Sharder(source, storage, executor, spool, recipe.on_bad_episode == "skip", shown)
 
         def write_frames(plan: Plan) -> tuple[Plan, list[Made]]:
@@ -97,8 +99,12 @@ def run_build(
         origin = str(getattr(source, "version", source.storage.location))
         provenance = _provenance() | {"source": origin, "stats_from": pinned and str(pinned)}
         _check_marks(storage, plan, base)  # again, since someone may have been marking meanwhile
+        data = manifest.to_bytes()
+        parse_manifest(data, "What this source describes")
+        if named and base:
+            appending.check_result(store, data, named if named is not base else None, recipe.tag, tagged)
         lease.check()
-        id = store.publish(manifest.to_bytes(), provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
+        id = store.publish(data, provenance | {"preset": recipe.preset, "skipped": skipped}, recipe.tag)
 
     for number, fault in skipped.items():
         _log.warning("Skipped episode %d: %s.", number, fault)

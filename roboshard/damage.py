@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from roboshard import marks, receipts
-from roboshard.errors import DamagedError, NotFoundError
+from roboshard.errors import DamagedError
 from roboshard.manifest import Blob
 from roboshard.storage import Storage
 from roboshard.store import Store
@@ -46,14 +46,9 @@ def check_records(store: Store, ids: Iterable[str]) -> Iterator[tuple[str, str]]
         yield marks.PATH, "does not match its checksum, and no build can mend it: restore it, or delete it"
     if not storage.can_list:
         return
-    for file in storage.list("tags"):
-        try:
-            if not storage.stat(f"versions/{store.read_tag(file.path.removeprefix('tags/'))}.json"):
-                yield file.path, "names no version that the store has"
-        except DamagedError:
-            yield file.path, "holds no version id"
-        except NotFoundError:
-            continue
+    for tag in store.tag_names():
+        if not storage.stat(f"versions/{store.tagged(tag)}.json") and storage.stat(f"tags/{tag}"):
+            yield f"tags/{tag}", "names no version that the store has; `roboshard tag` sets it anew, or deletes it"
     for path, receipt in receipts.load_all(storage):
         if receipt is None and storage.stat(path):
             yield path, "does not match its checksum"

@@ -29,7 +29,7 @@ def remove_version(store: Store, name: str, force: bool) -> str:
 def _needed(store: Store) -> set[str]:
     """Raises unless every version can be read, since the files of one that cannot are not known."""
     try:
-        ids = {*store.ids(), *store.tags().values()}
+        ids = {*store.ids(), *map(store.read_tag, store.tag_names())}
         return {path for id in ids for path in (*store.open(id).files(), f"provenance/{id}.json")}
     except StoreError as error:
         raise StoreError(f"{error} Nothing is collected until that is mended or removed.") from None

@@ -51,17 +51,28 @@ class Store:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.storage = open_storage(location)
 
+    @classmethod
+    def to_write(cls, location: str) -> "Store":
+        store, (_, name) = cls(location), split_reference(location.rstrip("/"))
+        if location.rstrip("/").endswith(f"@{name}") and not os.path.isdir(location) and "://" not in location:
+            raise ConfigError(f"{location} is a reference, and a store is needed. --tag names the new version.")
+        return store
+
     def ids(self) -> list[str]:
         names = (file.path.removeprefix("versions/").removesuffix(".json") for file in self.storage.list("versions"))
         return sorted(filter(_ID.fullmatch, names))
 
+    def tag_names(self) -> list[str]:
+        return sorted(file.path.removeprefix("tags/") for file in self.storage.list("tags"))
+
     def tags(self) -> dict[str, str]:
-        names = sorted(file.path.removeprefix("tags/") for file in self.storage.list("tags"))
-        tags = {}
-        for name in names:
-            with contextlib.suppress(NotFoundError):  # deleted meanwhile
-                tags[name] = self.read_tag(name)
-        return tags
+        """Those that can be read. `verify` reports the others."""
+        return {name: id for name in self.tag_names() if (id := self.tagged(name))}
+
+    def tagged(self, tag: str) -> str | None:
+        with contextlib.suppress(NotFoundError, StoreError):
+            return self.read_tag(tag)
+        return None
 
     def set_tag(self, tag: str, id: str) -> None:
         self.storage.write(f"tags/{check_tag(tag)}", id.encode())

@@ -35,7 +35,9 @@ def _verify(arguments: argparse.Namespace) -> None:
             progress.advance(1)
     faults |= dict(damage.check_records(store, ids))
     if faults:
-        remedy = "Run the version's build or copy again, which writes these anew."
+        remedy = "Running the version's build or copy again writes its files anew."
+        if any(path.startswith("shards/") for path in faults):
+            remedy += " A shard that came with --append-to is written by the build of the version that it came from."
         try:
             damage.mark(store.storage, faults)
         except (RoboshardError, OSError):
@@ -54,9 +56,9 @@ def _declare_tag(parser: argparse.ArgumentParser) -> None:
 
 def _tag(arguments: argparse.Namespace) -> None:
     location, name = split_reference(arguments.ref)
-    store, tag = Store(location), check_tag(arguments.name)
+    store, tag = Store(location), arguments.name
     if arguments.delete:
-        if tag not in (tags := [file.path.removeprefix("tags/") for file in store.storage.list("tags")]):
+        if tag not in (tags := store.tag_names()):
             raise StoreError(f"{store.storage.location} has no tag {tag!r}. {suggest(tag, tags)}")
         store.storage.delete(f"tags/{tag}")
         return
@@ -75,7 +77,11 @@ def _declare_copy(parser: argparse.ArgumentParser) -> None:
 
 
 def _copy(arguments: argparse.Namespace) -> None:
-    version, store, name = open_version(arguments.ref), Store(arguments.store), split_reference(arguments.ref)[1]
+    version, store, name = (
+        open_version(arguments.ref),
+        Store.to_write(arguments.store),
+        split_reference(arguments.ref)[1],
+    )
     tag = arguments.tag or (name if is_tag(name) else None if store.storage.stat(f"tags/{LATEST}") else LATEST)
     written = copy_version(version, store, tag and check_tag(tag), arguments.trust)
     size = format_bytes(sum(blob.size for blob in written.values()))

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from roboshard import ConfigError
+from roboshard import ConfigError, DamagedError, StoreError
 from roboshard.marks import Marks
 from roboshard.store import open_version
+from tests import rlds
 from tests.recordings import Recording
 from tests.support import assert_right, assert_same, build, metrics, read_all, shard_paths
 from train import fit, load_policy
@@ -40,6 +41,7 @@ def test_appending_gives_what_one_build_would_and_touches_no_old_shard(run, reco
         ({"chunk": 2}, "have --chunk 2"),
         ({"cameras": "wrist,front"}, "have cameras"),
         ({"action": "force"}, "has 2 dimensions here"),
+        ({"state": "force,success"}, r"The state is \['force"),
     ],
 )
 def test_episodes_that_do_not_fit_are_refused(recording, store, options, message):
@@ -47,6 +49,49 @@ def test_episodes_that_do_not_fit_are_refused(recording, store, options, message
     with pytest.raises(ConfigError, match=message):
         build(recording, store, append_to=first, **{"episodes": "2:"} | options)
     assert open_version(store).id == first.id
+
+
+def test_an_append_takes_the_columns_and_asks_about_the_filters(recording, store):
+    build(recording, store, episodes="0:2", state="force,success", where="length > 3")
+    with pytest.raises(ConfigError, match="Say which are meant"):
+        build(recording, store, append_to=store, episodes="2:")
+    data = read_all(build(recording, store, append_to=store, episodes="2:", where="length > 3"))
+    assert data["raw_state"][:, 0].tolist() == [row / 4 for row in recording.rows(0, 1, 3)]
+
+
+def test_an_append_can_be_run_again_and_never_replaces_or_hides_damage(recording, store):
+    first = build(recording, store, episodes="0:2")
+    both = build(recording, store, append_to=store, episodes="2:")
+    shard_paths(both)[-1].unlink()
+    assert build(recording, store, append_to=store, episodes="2:").id == both.id
+    assert_right(store, recording)
+    recording.edit_rows(1, lambda rows: rows[0].update(force=[5.0, 5.0], action=[0.0] * 5))
+    with pytest.raises(ConfigError, match="has other episodes with these numbers"):
+        build(recording, store, append_to=store, episodes="2:")
+    shard_paths(first)[0].unlink()
+    with pytest.raises(DamagedError, match="Cannot append"):
+        build(recording, store, append_to=first, episodes="3:")
+    assert open_version(store).id == both.id
+
+
+def test_of_two_appends_at_once_one_is_refused(recording, store, monkeypatch):
+    build(recording, store, episodes="0:2")
+
+    def overtaken(base):
+        monkeypatch.undo()
+        build(recording, store, append_to=store, episodes=2)
+
+    monkeypatch.setattr("pipeline.appending.check_whole", overtaken)
+    with pytest.raises(StoreError, match="moved the tag"):
+        build(recording, store, append_to=store, episodes=3)
+    assert_right(build(recording, store, append_to=store, episodes=3), recording)
+
+
+def test_a_source_whose_numbers_have_shifted_is_refused(tmp_path, store):
+    features, file = rlds.schema({"action": 2}), [{"length": 3}] * 2
+    old, new = (rlds.write(tmp_path / str(n), "x", features, train=[file] * n, val=[file]) for n in (1, 2))
+    with pytest.raises(ConfigError, match="numbers have shifted"):
+        build(new, store, preset="none", episodes="4:", append_to=build(old, store, preset="none"))
 
 
 def test_rewards_that_only_the_new_episodes_have(tmp_path, store):

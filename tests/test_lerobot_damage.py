@@ -167,6 +167,7 @@ def test_a_read_error_is_retried_and_never_becomes_a_skip(recording, store, monk
         ({"data_path": "{file_index.__class__}"}, "unknown placeholder"),
         ({"data_path": "{file_index:999999999d}"}, "unknown placeholder"),
         ({"fps": 0}, "fps is 0"),
+        ({"features": {"observation.images.a": {"dtype": "vidoe"}}}, "'vidoe'"),
         ({"features": []}, "features must map"),
     ],
 )

@@ -89,6 +89,14 @@ def test_tag(run, recording, store):
     assert list(Store(store).tags()) == ["latest"]
 
 
+def test_a_stray_tag_is_reported_and_blocks_only_gc(run, recording, store):
+    build(recording, store)
+    (store / "tags/latest~").write_text("hello" * 999)
+    assert [run(name, store)[0] for name in ("versions", "verify", "gc")] == [0, 1, 1]
+    assert run("tag", store, "latest~", "--delete")[0] == run("verify", store)[0] == 0
+    assert "is a reference" in run("copy", store, f"{store}-2@v1")[2]
+
+
 def test_copy_is_verified_and_goes_on_where_it_stopped(run, arm, arm_recording, tmp_path, store):
     source, count = shutil.copytree(arm.store, tmp_path / "source"), len(open_version(arm).files())
     flip_byte(shard_paths(source)[-1], 700)

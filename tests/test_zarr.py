@@ -20,7 +20,7 @@ def test_an_export_is_a_replay_buffer_and_builds_the_same_shards(run, recording,
     assert root["meta/episode_ends"][:].tolist() == [9, 12, 24]
     assert (root["data/action"][:] == recording.action[rows]).all()
     assert [shown(picture) for picture in root["data/wrist"][:]] == [(row, 1) for row in rows]
-    again = build(folder, tmp_path / "again", val_episodes=3, extra="force")
+    again = build(folder, tmp_path / "again", extra="force")
     assert_right(again, recording, 0, 2, 3)
     ours, theirs = (open_version(ref).manifest for ref in (built, again))
     assert (ours.shards, ours.tracks, ours.fps) == (theirs.shards, theirs.tracks, theirs.fps)
@@ -55,12 +55,13 @@ def test_other_peoples_buffers(tmp_path, store, version, change):
     [
         (lambda b: (b / "data/img/4.0.0.0").unlink(), (2,)),
         (lambda b: (b / "data/img/1.0.0.0").write_bytes(b"cut"), (0, 1)),
+        (lambda b: (b / "data/img/0.0.0.0").unlink(), (0,)),
         (lambda b: (b / "data/action/2.0").unlink(), (2,)),
         (lambda b: zarr.open_array(b / "meta/episode_ends").__setitem__(2, 21), (2,)),
     ],
 )
 def test_a_lost_chunk_is_never_read_as_zeros(tmp_path, store, damage, bad):
-    source = replay_buffer(tmp_path / "b")
+    source = replay_buffer(tmp_path / "b", change=np.float32)
     build(source, store, shard_mb=0.05, val_ratio=0)
     damage(source)
     assert build(source, store, shard_mb=0.05, val_ratio=0, on_bad_episode="skip").skipped == bad
@@ -72,3 +73,20 @@ def test_a_pickled_array_is_never_opened(tmp_path, store, caplog):
     with pytest.raises(SourceError, match="No column is named like an action"):
         build(tmp_path / "b", store)
     assert "uses the codec 'pickle'" in caplog.text
+
+
+def test_a_camera_never_vanishes_unnoticed(tmp_path, store, caplog):
+    (replay_buffer(tmp_path / "a") / "data/img/.zarray").unlink()
+    build(tmp_path / "a", store)
+    assert "data/img has chunks, and no .zarray" in caplog.text
+    for chunk in replay_buffer(tmp_path / "b").glob("data/img/[0-9]*"):
+        chunk.unlink()
+    with pytest.raises(SourceError, match="3 bad episode"):
+        build(tmp_path / "b", store, image_size=32)
+
+
+@pytest.mark.parametrize(("own", "message"), [({"fps": "ten"}, "fps"), ({"format": 2}, "has format 2")])
+def test_wrong_attributes(tmp_path, store, own, message):
+    (replay_buffer(tmp_path / "b") / ".zattrs").write_text(json.dumps({"roboshard": own}))
+    with pytest.raises(SourceError, match=message):
+        build(tmp_path / "b", store)

@@ -65,6 +65,7 @@ def _write(version: Version, root: Any) -> None:
                 progress.advance(len(group))
     dimensions = {"state": manifest.state.names, "action": manifest.action.names}
     own = {"format": FORMAT, "version": version.id, "fps": manifest.fps, "names": dimensions}
+    own["exempt"] = [place for place, dimension in enumerate(manifest.action.dimensions) if dimension.exempt]
     root.attrs["roboshard"] = own | {"instructions": version.instructions()}
 
 

@@ -3,15 +3,17 @@
 docs/adding-a-source.md walks through this file.
 """
 
+import contextlib
 import hashlib
 import logging
 import math
 import re
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from pipeline.sources import BadEpisode, CameraInfo, Column, Description, Episode, Steps
@@ -20,7 +22,7 @@ from pipeline.sources.json_files import read_object
 from pipeline.sources.zarr_arrays import METADATA, ZarrArray
 from roboshard.errors import SourceError
 from roboshard.geometry import Pixels
-from roboshard.manifest import MAX_WIDTH
+from roboshard.manifest import MAX_WIDTH, Split
 from roboshard.npy import Array
 from roboshard.storage import FileInfo, Storage
 
@@ -49,6 +51,27 @@ def _find(storage: Storage, folder: str) -> FileInfo | None:
     return next(filter(None, (storage.stat(f"{folder}/{name}") for name in METADATA)), None)
 
 
+@dataclass(frozen=True)
+class _Attributes:
+    """What our export adds."""
+
+    format: int = 0  # of someone else's
+    fps: Annotated[float, msgspec.Meta(gt=0, lt=1e6)] | None = None
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    exempt: tuple[int, ...] = ()
+    instructions: tuple[str, ...] = ()
+
+
+def _attributes(storage: Storage) -> _Attributes:
+    own = read_object(storage, file).get("roboshard", {}) if (file := storage.stat(".zattrs")) else {}
+    if isinstance(own, dict) and own.get("format", FORMAT) != FORMAT:
+        raise SourceError(f"This export has format {own['format']}, and this roboshard reads up to {FORMAT}.")
+    try:
+        return msgspec.convert(own, _Attributes)
+    except msgspec.ValidationError as error:
+        raise SourceError(f"The attribute roboshard in .zattrs is wrong: {error}.") from None
+
+
 def _is_camera(array: ZarrArray) -> bool:
     return len(array.shape) == 4 and 3 in (array.shape[1], array.shape[3]) and sorted(array.shape[1:])[1] > 4
 
@@ -66,18 +89,15 @@ class ReplayBufferSource:
             if match := re.fullmatch(r"data/(.+?)/(?:c[./])?(\d+)(?:[./]\d+)*", file.path):
                 self._chunks[match[1]][int(match[2])].append(file)
         self._arrays: dict[str, ZarrArray] = {}
-        # An array whose chunks are all lost has only its metadata, and listings leave out names with a leading dot.
-        for name in sorted({*self._chunks, "action", "state", "reward"}):
-            if found := _find(storage, f"data/{name}"):
-                try:
-                    self._arrays[name] = ZarrArray(storage, found, may_be_sparse=name == "reward")
-                except SourceError as error:
-                    _log.warning("%s, so it is left out.", error)
-        attributes = storage.stat(".zattrs")
-        own = read_object(storage, attributes).get("roboshard") if attributes else None
-        self._own: dict[str, Any] = own if isinstance(own, dict) else {}
-        if self._own.get("format", FORMAT) != FORMAT:
-            raise SourceError(f"This export has format {self._own['format']}, and this roboshard reads up to {FORMAT}.")
+        described = (re.fullmatch(r"data/(.+)/(\.zarray|zarr\.json)", file.path) for file in files)
+        for name in sorted({*self._chunks, *(match[1] for match in described if match)}):
+            try:
+                if not (found := _find(storage, f"data/{name}")):
+                    raise SourceError(f"data/{name} has chunks, and no .zarray or zarr.json that describes them")
+                self._arrays[name] = ZarrArray(storage, found, may_be_sparse=name == "reward")
+            except SourceError as error:
+                _log.warning("%s, so it is left out.", error, extra={"kind": "unused array"})
+        self._own = _attributes(storage)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_chunks": {}}
@@ -85,16 +105,16 @@ class ReplayBufferSource:
     def describe(self) -> Description:
         cameras = tuple(CameraInfo(name, name) for name, array in self._arrays.items() if _is_camera(array))
         columns = {"episode_index": Column(False), "length": Column(False)} | {
-            name: Column(False, tuple(self._own.get("names", {}).get(name, ())))
+            name: Column(False, self._own.names.get(name, ()), exempt=self._own.exempt * (name == "action"))
             for name, array in self._arrays.items()
             if not _is_camera(array)
         }
-        said = "instruction" if INSTRUCTION in columns and "instructions" in self._own else None
+        said = "instruction" if INSTRUCTION in columns and self._own.instructions else None
         columns |= {said: Column(True)} if said else {}
         action = ("action",) if "action" in columns else ()
         state = tuple(name for name in ("state", "agent_pos", "robot_eef_pose", "obs") if name in columns)[:1]
         reward = "reward" if "reward" in columns else None
-        return Description("zarr", self._own.get("fps"), cameras, columns, action, state, said, reward)
+        return Description("zarr", self._own.fps, cameras, columns, action, state, said, reward)
 
     def _meta(self, array: ZarrArray) -> list[int]:
         if array.shape != self._ends.shape[:1] or not 0 < array.shape[0] <= MAX_EPISODES:
@@ -105,7 +125,7 @@ class ReplayBufferSource:
         return [int(value) for value in values]
 
     def episodes(self, cameras: Sequence[str]) -> list[Episode]:
-        ends, numbered = self._meta(self._ends), _find(self.storage, "meta/episode_index") if self._own else None
+        ends, numbered = self._meta(self._ends), _find(self.storage, "meta/episode_index") if self._own.format else None
         numbers = self._meta(ZarrArray(self.storage, numbered)) if numbered else range(len(ends))
         if len(set(numbers)) < len(ends):
             raise SourceError("meta/episode_index names an episode twice.")
@@ -113,18 +133,28 @@ class ReplayBufferSource:
             _log.warning(
                 "%s goes on after the last episode's end at %d; the rest is ignored.", longer[0].path, ends[-1]
             )
+        splits = self._splits(len(ends))
         scales = {camera: self._scale(self._arrays[camera]) for camera in cameras}
         episodes = []
-        for number, start, stop in zip(numbers, [0, *ends[:-1]], ends, strict=True):
+        for number, start, stop, split in zip(numbers, [0, *ends[:-1]], ends, splits, strict=True):
             films = tuple(_Film(c, start, stop, scale, self._stamp(c, start, stop)) for c, scale in scales.items())
-            episodes.append(Episode(number, str(number), number // _BLOCK, (start, stop, films)))
+            episodes.append(Episode(number, str(number), number // _BLOCK, (start, stop, films), split))
         return episodes
 
+    def _splits(self, count: int) -> Sequence[Split | None]:
+        if not self._own.format or not (file := _find(self.storage, "meta/is_validation")):
+            return [None] * count
+        return ["val" if held_out else "train" for held_out in ZarrArray(self.storage, file).read(0, count).ravel()]
+
     def _scale(self, array: ZarrArray) -> int:
-        """Floats are from 0 to 255, as in Push-T, or from 0 to 1. The first picture decides for the whole camera."""
+        """Floats are from 0 to 255, as in Push-T, or from 0 to 1. A few pictures decide for the whole camera."""
         _, shorter, longer = sorted(array.shape[1:])
         check_size(shorter, longer, array.path)
-        return 255 if array.dtype.kind == "f" and array.read(0, 1).max() <= 1 else 1
+        for step in np.linspace(0, array.shape[0] - 1, 16, dtype=int).tolist() if array.dtype.kind == "f" else ():
+            with contextlib.suppress(BadEpisode):
+                if brightest := array.read(step, step + 1).max():
+                    return 255 if brightest <= 1 else 1
+        return 1
 
     def _stamp(self, camera: str, start: int, stop: int) -> str:
         size, chunks = self._arrays[camera].chunk_steps, self._chunks[camera]
@@ -145,7 +175,7 @@ class ReplayBufferSource:
 
     def _column(self, name: str, start: int, stop: int) -> Array:
         if name == "instruction" and name not in self._arrays:
-            numbers, texts = self._column(INSTRUCTION, start, stop)[:, 0], np.array(self._own["instructions"], object)
+            numbers, texts = self._column(INSTRUCTION, start, stop)[:, 0], np.array(self._own.instructions, object)
             if not np.isin(numbers, np.arange(len(texts))).all():
                 raise BadEpisode("unknown task", f"data/{INSTRUCTION} names a text that .zattrs does not list")
             return np.asarray(texts[numbers.astype(np.int64)])

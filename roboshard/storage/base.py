@@ -16,6 +16,11 @@ class FileInfo:
     stamp: str  # ETag or modification time: it changes when the file does
 
 
+def is_hidden(name: str) -> bool:
+    """From listings. Zarr's arrays are known by a name with a dot."""
+    return name.startswith(".") and name != ".zarray"
+
+
 class Draft:
     """A file being written, hashed on the way. No reader sees any of it before `publish`."""
 

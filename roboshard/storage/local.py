@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from roboshard.errors import NotFoundError, StorageError, StoreError
-from roboshard.storage.base import Draft, FileInfo, Storage
+from roboshard.storage.base import Draft, FileInfo, Storage, is_hidden
 
 _DRAFTS = "work/drafts"
 _WRITEBACK = 16 << 20
@@ -58,7 +58,7 @@ class LocalStorage(Storage):
         if real in above or not os.path.isdir(real):
             return
         with os.scandir(real) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".")]
+            entries = [entry for entry in scan if not is_hidden(entry.name)]
         for entry in entries:
             path = f"{folder}/{entry.name}" if folder else entry.name
             if entry.is_dir():

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 from obstore import exceptions
 
 from roboshard.errors import ConfigError, NotFoundError, StorageError, StoreError, suggest, summary
-from roboshard.storage.base import Draft, FileInfo, Storage
+from roboshard.storage.base import Draft, FileInfo, Storage, is_hidden
 from roboshard.storage.clients import SCHEMES, Client, abort_uploads, connect
 from roboshard.storage.retry import default_deadline, retrying
 
@@ -65,7 +65,7 @@ class RemoteStorage(Storage):
     def list(self, folder: str = "") -> Iterator[FileInfo]:
         self._refuse_web("listed")
         for meta in self._request(folder, lambda: self.client.list(folder or None).collect()):
-            if "/." not in "/" + meta["path"]:
+            if not any(map(is_hidden, meta["path"].split("/"))):
                 yield _info(meta["path"], meta)
 
     def modified(self, path: str) -> float | None:

@@ -77,7 +77,7 @@ def collect(policy: Controller, checkpoint: Checkpoint, reference: str, plan: Co
     with tempfile.TemporaryDirectory(prefix="roboshard-rollouts-") as folder:
         if not write_dataset(Path(folder), layout, _episodes(policy, env, like, plan, seed), first):
             raise RoboshardError("No episode succeeded, so there is nothing to keep.")
-        flags = {"append_to": like} if appending else manifest.shape() | {"stats_from": like}
+        flags = {"append_to": reference, "preset": "none"} if appending else manifest.shape() | {"stats_from": like}
         # Through the command line, since this package does not import the pipeline.
         command = [sys.executable, "-P", "-m", "roboshard", "build", folder, store.storage.location, f"--tag={tag}"]
         command += [f"{settings.flag(key)}={value}" for key, value in flags.items()]

@@ -79,6 +79,8 @@ def read_info(storage: Storage, file: FileInfo) -> Info:
         shape = shape if isinstance(shape, list) and all(isinstance(side, int) for side in shape) else []
         if dtype in ("video", "image"):
             cameras[key] = CameraFeature(dtype == "video", _is_depth(key, feature, shape))
+        elif key.startswith("observation.image") and not re.match("u?int|float|bool|string", dtype):
+            raise SourceError(f"{file.path}: the dtype of {key} is {feature.get('dtype')!r}, and not video or image.")
         elif dtype != "language":
             width = math.prod(shape) if shape else None
             columns[key] = Column(dtype == "string", tuple(_labels(feature.get("names"))), width)
