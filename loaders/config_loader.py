@@ -1,8 +1,9 @@
 """`build_dataloader`: loaders from a training YAML, with the batches that its users' models expect."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,18 @@ from PIL import Image
 
 from loaders.assemble import Batch
 from loaders.loader import ShardLoader
+from loaders.preprocessor import Preprocessor
 from roboshard.errors import ConfigError, DamagedError, StoreError
 from roboshard.manifest import Manifest
 from roboshard.normalization import Floats, Statistics, padded
-from roboshard.store import open_version
+from roboshard.store import Store, open_version
 from roboshard.training_config import DatasetEntry, TrainingConfig, parse_training_config
 from roboshard.version import Version
 
 _IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 _IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
+
+_log = logging.getLogger("roboshard")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,9 @@ class ConfigLoader:
         each = {name: statistics(slice(place, place + 1)) for place, name in enumerate(names)}
         self.dataset = DatasetSummary(loader.samples, each, **statistics(slice(None)))
 
+    def preprocessor(self, dataset: int | str | None = None) -> Preprocessor:
+        return replace(self.loader.preprocessor(dataset), clip_state=self._config.data.state_normalize)
+
     def __len__(self) -> int:
         return len(self.loader)
 
@@ -97,7 +104,9 @@ def _open(config: TrainingConfig, entry: DatasetEntry) -> Version:
             f"The dataset {entry.name!r} has not been built into {config.store(entry)}. {remedy}"
         ) from None
     manifest, data = version.manifest, config.data
+    built = {name for camera in manifest.cameras for name in (camera.name, camera.key)}
     stale = {
+        "camera_keys": not built.issuperset(entry.camera_keys or ()),
         "val_ratio": manifest.recipe["val_ratio"] != data.val_ratio,
         "image_size": any((camera.height, camera.width) != data.image_size for camera in manifest.cameras),
         "dummy_image_on_missing_video": manifest.recipe["allow_missing_video"]
@@ -105,6 +114,15 @@ def _open(config: TrainingConfig, entry: DatasetEntry) -> Version:
     }
     if changed := [key for key, differs in stale.items() if differs]:
         raise ConfigError(f"The dataset {entry.name!r} was built with another {' and '.join(changed)}. {remedy}")
+    # Only warnings: a dataset may have been copied, or be absent from the machine that trains.
+    provenance = Store(version.storage.location).provenance(version.id)
+    source = entry.dir.rstrip("/") if "://" in entry.dir else os.path.abspath(os.path.expanduser(entry.dir))
+    if provenance.get("source", source) != source:
+        _log.warning(
+            "%r was first built from %s. If %s holds other data: %s", entry.name, provenance["source"], source, remedy
+        )
+    if entry.camera_keys is None and (unused := provenance.get("unused_cameras")):
+        _log.warning("%r was built without the cameras %s. To get them: %s", entry.name, ", ".join(unused), remedy)
     return version
 
 

@@ -33,9 +33,13 @@ class Preprocessor:
     action_dim: int
     relative: tuple[tuple[int, int], ...]  # action dimensions, each with the state's that it is counted from
     fps: float | None  # the rate at which a chunk's actions are meant to be played
+    recorded_state_dim: int | None = None  # if the loader truncated the state
+    clip_state: bool = False  # to -1 .. 1, as build_dataloader does
 
     def __call__(self, images: Mapping[str, Any], state: ArrayLike = ()) -> dict[str, Any]:
         """One observation as one sample of a batch. `images` are RGB uint8 (H, W, 3) or PIL, by camera name."""
+        if not isinstance(images, Mapping) or np.ndim(state) != 1:
+            raise ConfigError("Give one observation: the pictures by camera name, and the state as one vector.")
         pixels = np.zeros((len(self.cameras), *self.image_size, 3), np.uint8)
         for place, (slot, names) in enumerate(self.cameras.items()):
             if names:
@@ -43,11 +47,14 @@ class Preprocessor:
                 if name is None:
                     raise ConfigError(f"There is no picture for the camera {names[0]!r}, only for {list(images)}.")
                 pixels[place] = self.resize_image(images[name])
-        raw = _vector("state", state, (self.state.width,))
+        raw = _vector("state", state, (self.recorded_state_dim or self.state.width, self.state.width))[
+            : self.state.width
+        ]
+        normalized = self.state.normalize(raw)
         return {
             "image": pixels.transpose(0, 3, 1, 2),
             "image_mask": np.array([bool(names) for names in self.cameras.values()], bool),
-            "state": padded(self.state.normalize(raw), self.state_dim),
+            "state": padded(normalized.clip(-1, 1) if self.clip_state else normalized, self.state_dim),
             "raw_state": padded(raw, self.state_dim),
             "state_mask": np.arange(self.state_dim) < self.state.width,
             "action_mask": np.arange(self.action_dim) < self.action.width,
@@ -79,7 +86,7 @@ class Preprocessor:
             return np.zeros(self.action.width, np.float32)
         if state is None:
             raise ConfigError("These actions are relative: pass the raw state that the policy was given.")
-        raw = _vector("state", state, (self.state.width, self.state_dim))
+        raw = _vector("state", state, (self.recorded_state_dim or self.state.width, self.state.width, self.state_dim))
         origin = np.zeros((*raw.shape[:-1], self.action.width), np.float32)
         for action, source in self.relative:
             origin[..., action] = raw[..., source]

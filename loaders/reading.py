@@ -57,6 +57,7 @@ class Reading:
             action_dim=mixture.action_dim,
             relative=tuple(zip(*view.relative, strict=True)),
             fps=view.version.manifest.fps and view.version.manifest.fps / view.stride,
+            recorded_state_dim=view.version.manifest.state.width if view.state.adapted is None else None,
         )
 
     def _helper(self, batch_size: int, run_length: int = 1) -> Prefetcher:

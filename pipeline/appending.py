@@ -98,7 +98,7 @@ def check_fit(base: Version, storage: Storage, schema: Schema, recipe: Recipe, p
 
 
 def check_result(store: Store, manifest: bytes, repeated: Version | None, tag: str, tagged: str | None) -> None:
-    """No episode may drop out of the tag. `tagged` is what it named at the start, and `repeated` what a rerun must give."""
+    """No episode may drop out of the tag, which named `tagged` at the start. A rerun must give `repeated`."""
     id = hashlib.sha256(manifest).hexdigest()
     if repeated and repeated.id != id:
         raise ConfigError(

@@ -22,12 +22,13 @@ from pipeline.recipe import Recipe
 from pipeline.schema import resolve
 from pipeline.sharding import Made, Sharder
 from pipeline.sources import open_source
+from pipeline.sources.stored import StoredSource
 from pipeline.spool import Spool
 from pipeline.survey import survey
 from pipeline.writer import write_shard
 from roboshard.errors import ConfigError
 from roboshard.leases import Lease
-from roboshard.manifest import SPLITS, Layer, parse_manifest
+from roboshard.manifest import Layer, parse_manifest
 from roboshard.marks import Marks
 from roboshard.progress import format_bytes
 from roboshard.storage import LocalStorage, Storage
@@ -73,6 +74,8 @@ def run_build(
             layer_bytes = layering.bytes(layer_plan, layer_plan.shards) if layering and layer_plan else 0
             return replace(estimate(source, plan, executor.slots), layer_bytes=layer_bytes)
         _check_marks(storage, plan, base)
+        if isinstance(source, StoredSource):
+            _check_marks(source.storage, plan, None)
         if not early:
             stack.enter_context(lease)
         stack.callback(lease.sweep)
@@ -96,8 +99,11 @@ def run_build(
             manifest = appending.join(base, Version(tables, "", manifest))
         made += encoded
         skipped = {number: str(fault) for number, fault in sorted(plan.faults.items())}
-        origin = str(getattr(source, "version", source.storage.location))
+        origin = str(source.version) if isinstance(source, StoredSource) else source.storage.location
         provenance = _provenance() | {"source": origin, "stats_from": pinned and str(pinned)}
+        provenance["unused_cameras"] = [
+            c.key for c in description.cameras if c.has_files and not c.is_depth and c.key not in schema.keys
+        ]
         _check_marks(storage, plan, base)  # again, since someone may have been marking meanwhile
         data = manifest.to_bytes()
         parse_manifest(data, "What this source describes")
@@ -120,7 +126,7 @@ def _check_marks(storage: Storage, plan: Plan, base: Version | None) -> None:
     """A refusal, and not a change of the split: the id must follow from the source and the recipe alone."""
     training = np.array([number for number in plan.episodes if plan.splits[number] == "train"], np.int64)
     if base:
-        training = np.append(training, base.episodes["number"][base.episodes["split"] == SPLITS.index("train")])
+        training = np.append(training, base.numbers("train"))
     if (leaked := Marks.load(storage).leaked(training)).spans:
         found = f"Episodes {leaked} are marked as held out in {storage.location}, and this build would train on them"
         remedy = "Append to a version that holds them out" if base else "Name them in --val-episodes or --exclude"

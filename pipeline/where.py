@@ -58,6 +58,9 @@ class Where(Transform):
         table = {}
         for name in self.needs:
             values = columns[name]
+            for index in re.findall(rf'(?<![\w.]){re.escape(name)}"?\s*\[\s*(\d+)\s*\]', self.condition):
+                if values.ndim == 2 and not 1 <= int(index) <= values.shape[1]:  # SQL would call it unknown, and go on
+                    raise ConfigError(f"--where: {name} has dimensions 1 to {values.shape[1]}, and no {index}.")
             if values.dtype == object:
                 table[name] = polars.Series(values.tolist(), dtype=polars.String)
             else:

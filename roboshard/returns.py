@@ -24,13 +24,13 @@ def advantages(
     end, and the last observation's value at a time limit. `last_value` is that of the observation after the last step.
     """
     reward = np.asarray(rewards, np.float64)
-    value, ended = np.broadcast_to(np.asarray(values, np.float64), reward.shape), np.asarray(done, bool)
+    value, ended = (np.broadcast_to(np.asarray(v, kind), reward.shape) for v, kind in ((values, float), (done, bool)))
     following = np.concatenate([value[1:], np.broadcast_to(last_value, reward.shape[1:])[None]])
     sums = reward + gamma * np.where(ended, final_values, following) - value
     # sums[t] += carry[t] * sums[t + 1], for all t at once: each round doubles the number of steps that a sum covers.
     carry, reach = np.where(ended, 0.0, gamma * lam), 1
     while reach < len(sums) and carry[:-reach].any():
-        sums[:-reach] += carry[:-reach] * sums[reach:]
+        sums[:-reach] += carry[:-reach] * np.where(carry[:-reach], sums[reach:], 0)  # not even a NaN crosses an end
         carry[:-reach] *= carry[reach:]
         reach *= 2
     return (standardized(sums) if normalize else sums.astype(np.float32)), (sums + value).astype(np.float32)

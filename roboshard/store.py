@@ -9,7 +9,7 @@ from typing import Any
 from roboshard.errors import ConfigError, DamagedError, NotFoundError, StoreError, suggest
 from roboshard.manifest import MAX_BYTES, parse_manifest
 from roboshard.sealed import seal, unseal
-from roboshard.storage import open_storage
+from roboshard.storage import Storage, open_storage
 from roboshard.version import Version
 
 LATEST = "latest"
@@ -48,8 +48,8 @@ def open_version(reference: object) -> Version:
 
 
 class Store:
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.storage = open_storage(location)
+    def __init__(self, location: str | os.PathLike[str] | Storage) -> None:
+        self.storage = location if isinstance(location, Storage) else open_storage(location)
 
     @classmethod
     def to_write(cls, location: str) -> "Store":

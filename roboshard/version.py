@@ -11,7 +11,7 @@ import numpy as np
 from roboshard.chunking import Ints
 from roboshard.errors import DamagedError, StoreError
 from roboshard.index import EPISODE, index_dtype
-from roboshard.manifest import SPLITS, Blob, Layer, Manifest, Table, TextEmbeddings, object_path
+from roboshard.manifest import SPLITS, Blob, Layer, Manifest, Split, Table, TextEmbeddings, object_path
 from roboshard.mirror import local_path
 from roboshard.npy import Array
 from roboshard.sample import MAX_DESCRIPTION, NumbersLayout
@@ -80,6 +80,9 @@ class Version:
         self._require((rows["number"][1:] > rows["number"][:-1]).all(), "its episodes are not in order")
         self._require((rows["split"] < len(SPLITS)).all(), "an episode is in no split")
         return rows
+
+    def numbers(self, split: Split) -> Ints:
+        return np.asarray(self.episodes["number"][self.episodes["split"] == SPLITS.index(split)])
 
     @cached_property
     def samples(self) -> int:

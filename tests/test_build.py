@@ -124,6 +124,7 @@ def test_choosing_episodes(recording, store, options, episodes):
         ({"where": "success oops"}, "not a SQL condition"),
         ({"where": "length + 1"}, "true or false is needed"),
         ({"where": "(" * 99 + "success" + ")" * 99}, "limited to"),
+        ({"where": "success OR action[0] > 5"}, "dimensions 1 to 5, and no 0"),
         ({"where": "length > 99"}, "No episode is left"),
         ({"tag": "3fa9c1"}, "looks like a version id"),
         ({"tag": "../x"}, "must be 1 to 100 letters"),

@@ -9,7 +9,7 @@ import pytest
 from roboshard import ConfigError
 from roboshard.store import open_version
 from tests import consoles
-from tests.support import build, flip_byte, wait_until
+from tests.support import build, flip_byte, shard_paths, wait_until
 
 TINY = {"size": "tiny", "parameters": {"batch_size": "2", "log_freq": "1", "num_workers": "1"}}
 
@@ -62,6 +62,11 @@ def test_nothing_outside_the_two_folders_is_read(console, home, arm):
     )
     assert {console.ask("GET", route)[0] for route in (*routes, "stores/arm/latest/episodes")} == {404}
     assert console.ask("POST", "runs/foreign/resume")[1]["code"] == "data_elsewhere"
+    shard = shard_paths(shutil.copytree(arm.store, home / "stores/holed"))[0]
+    shard.unlink()
+    shard.symlink_to(shard_paths(arm)[0])
+    assert "leads out" in console.ask("GET", f"stores/holed/{arm.id}/episodes/0/steps?start=0&count=1")[1]["detail"]
+    shutil.rmtree(home / "stores/holed")
 
 
 @pytest.mark.parametrize(
@@ -87,6 +92,8 @@ def test_episodes_are_paged_and_filtered(console, arm):
     assert (page["total"], [(e["number"], e["split"]) for e in page["episodes"]]) == (4, [(2, "train"), (3, "val")])
     assert console.ask("PUT", f"{route}/marks", {"episodes": [77], "mark": "approved"})[0] == 404
     assert console.ask("POST", f"{route}/build", {"tag": "x"})[1]["code"] == "nothing_to_train"
+    rest = console.send("PUT", f"{route}/marks", {"episodes": [0, 1], "mark": "approved", "only_unmarked": True})
+    assert rest["marks"] == {"approved": 1, "rejected": 2, "held_out": 0}
 
 
 def test_a_held_out_episode_never_reaches_training(console, home, recording, run):
@@ -95,8 +102,9 @@ def test_a_held_out_episode_never_reaches_training(console, home, recording, run
     route = f"stores/guarded/{first.id}"
     console.send("PUT", f"{route}/marks", {"episodes": [0], "mark": "approved"})
     assert console.send("PUT", f"{route}/marks", {"episodes": [2], "mark": "held_out"})["versions"][0]["leaked"] == "2"
-    with pytest.raises(ConfigError, match="Episodes 2 are marked as held out"):
-        build(recording, store, val_ratio=0)
+    for source, target in ((recording, store), (first.ref, home / "elsewhere")):
+        with pytest.raises(ConfigError, match="Episodes 2 are marked as held out"):
+            build(source, target, val_ratio=0)
     console.send("POST", f"{route}/build", {"unmarked": True})
     built = wait_until(
         lambda: (found := console.get("stores/guarded")["build"])["state"] in ("built", "failed") and found
@@ -121,6 +129,24 @@ def test_a_run_outlives_its_console_and_a_crash_is_explained(console, home, arm)
     assert console.send("POST", f"runs/{name}/resume")["state"] == "starting"
     console.send("POST", f"runs/{name}/stop")
     assert until(console, name, "stopped", "crashed")["state"] == "stopped"
+
+    console.send("POST", f"runs/{name}/resume")
+    status = home / "runs" / name / "status.json"
+    wait_until(lambda: json.loads(status.read_text())["pid"] != trainer.pid)
+    psutil.Process(json.loads(status.read_text())["pid"]).suspend()
+    assert console.send("POST", f"runs/{name}/stop")["state"] == "stopping"
+    console.send("POST", f"runs/{name}/kill")
+    assert until(console, name, "stopped", "crashed")["state"] == "stopped"
+
+
+def test_a_terminals_run_resumes_on_its_own_gpus_or_not_at_all(console, home, arm):
+    (folder := home / "runs/theirs").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"format": 1, "refs": [], "settings": {"gpus": "1,2"}}))
+    console.set_driver(consoles.BROKEN_DRIVER)
+    assert "mismatch" in console.ask("POST", "runs/theirs/resume")[1]["detail"]
+    console.set_driver(consoles.TWO_GPUS)
+    console.send("POST", "runs/theirs/resume")
+    assert json.loads((folder / "launch.json").read_text())["gpus"] == ["GPU-bbbb", "GPU-cccc"]
 
 
 def test_a_run_that_cannot_start_shows_the_trainers_error(console, arm):

@@ -79,7 +79,7 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(wheel, repository, tmp_pa
         programs = install(tmp_path / name, target, "pipeline", "train")
         printed = run(programs / "roboshard", "demo", "--episodes", 12, "--steps", 2, cwd=tmp_path)
         assert re.search(r"streamed +[1-9][\d,]* samples/s", printed)
-        assert re.search(r"scored +\d+% of 12 episodes", printed)
+        assert re.search(r"scored +success in \d+% of 12 episodes", printed)
         versions.add(re.search(r"version +\S+/tabletop@([0-9a-f]{64})", printed)[1])
     assert len(versions) == 1
 

@@ -103,6 +103,16 @@ def test_the_buffer_keeps_each_step_together_and_never_wraps():
     assert (len(buffer), sorted(next(buffer.minibatches(9))["return"].tolist())) == (1, [70, 71])
 
 
+def test_the_buffer_takes_a_models_own_tensors_and_refuses_too_few():
+    buffer, value = RolloutBuffer(2, BOX, MOVES, num_envs=2), torch.ones(2, 1, requires_grad=True)
+    buffer.add(torch.zeros(2, 1), [0, 1], [1, 2], False, value[:, 0], value)
+    with pytest.raises(ConfigError, match=r"observation has the shape \(1,\)"):
+        buffer.add([0.0], 0, 0, False, 0, 0)
+    buffer.compute_returns_and_advantages(value, gamma=1)
+    assert buffer.returns[0].tolist() == [2, 3]
+    assert discounted_returns([1, 1, np.nan], [0, 1, 1], 1)[:2].tolist() == [2, 1]
+
+
 def test_the_loader_adds_returns(arm, arm_recording, rover, monkeypatch):
     monkeypatch.setattr("loaders.rewards._ROWS_AT_ONCE", 16)
     data = read_all(arm, gamma=0.9, shuffle=True)

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from roboshard import ConfigError, DamagedError
 from roboshard.cli import main
-from tests.support import ROOT, build, command, flip_byte, metrics, read_all
+from tests.support import ROOT, build, command, flip_byte, free_port, metrics, read_all
 from train import fit, load_policy
 from train.config import TrainConfig
 from train.runs import Run
@@ -111,7 +111,10 @@ def two_ranks(*arguments, **variables):
 
 
 def test_two_ranks_match_one_with_twice_the_batch(arm, tmp_path):
-    done = two_ranks(arm.ref, *flags(output=tmp_path / "two", policy="flow", **SMALL))
+    torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 2"
+    arguments = [sys.executable, *torchrun.split(), "-m", "roboshard", "train", arm.ref]
+    arguments += flags(output=tmp_path / "two", policy="flow", **SMALL)
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path}/two@6\n"), done.stderr
     one = fit(arm, tmp_path / "one", policy="flow", **SMALL | {"batch_size": 8}).run
     np.testing.assert_allclose(*(np.array(metrics(run, *EXACT), float) for run in (tmp_path / "two", one)), rtol=1e-3)
@@ -119,9 +122,31 @@ def test_two_ranks_match_one_with_twice_the_batch(arm, tmp_path):
 
 def test_a_signal_to_one_rank_stops_both_and_one_process_goes_on(arm, tmp_path):
     done = two_ranks(arm.ref, *flags(output=tmp_path, policy=RESTLESS, **SMALL), SIGNAL_AT="SIGTERM:2")
-    assert (done.returncode != 0, status(tmp_path)["state"], Run(tmp_path).steps()) == (True, "stopped", [2])
+    assert (done.returncode, status(tmp_path)["state"], Run(tmp_path).steps()) == (143, "stopped", [2])
+    assert "Traceback" not in done.stderr
     fit(resume=tmp_path, batch_size=8)
     assert json.loads((tmp_path / "checkpoints/00000006/checkpoint.json").read_text())["loader"]["position"] == 48
+
+
+def test_each_gpus_process_gets_the_settings_as_they_were_given(run, arm, rover, tmp_path, monkeypatch):
+    (tmp_path / "run.yaml").write_text(
+        json.dumps({"refs": {arm.ref: 1, rover.ref: 900}, "output": str(tmp_path / "a")})
+    )
+    launches = []
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("train.world.gpu_numbers", lambda _: [0, 1])
+        patch.setattr("train.world.launch", lambda count, arguments: launches.append(arguments))
+        run("train", "--config", tmp_path / "run.yaml", *flags(**SMALL | {"steps": 1}))
+    assert run(*launches[0])[0] == 0
+    assert json.loads((tmp_path / "a/config.json").read_text())["settings"]["weights"] == [1, 900]
+
+
+def test_a_branch_that_died_before_it_saved_resumes_from_its_origin(arm, tmp_path):
+    cameras = {"only": {arm.store: "wrist"}}
+    first = fit(arm.store, tmp_path / "a", cameras=cameras, relative={"a": 0}, **SMALL | {"steps": 2}).run
+    expected = metrics(fit(resume=first, output=tmp_path / "b", steps=4, save_checkpoint=False).run, *EXACT)
+    assert metrics(fit(resume=tmp_path / "b").run, *EXACT) == expected
+    assert json.loads((tmp_path / "b/config.json").read_text())["resumed_from"] == f"{first}@2"
 
 
 def test_accumulation_matches_a_larger_batch(arm, tmp_path):

@@ -65,6 +65,30 @@ def test_the_command_builds_what_the_call_finds(config, tmp_path, arm_recording,
     assert (len(steps[0] | steps[1]), steps[0] & steps[1]) == (9, set())
 
 
+def test_a_robot_gets_the_clipped_and_truncated_state_of_a_batch(arm, arm_recording):
+    data = {"datasets": [{"name": "arm", "dir": arm.store}], "state_dim": 2, "truncate": True}
+    loader, _ = build_dataloader({"data": data, "training": {"batch_size": 32}})
+    batch, robot = next(iter(loader)), loader.preprocessor()
+    pictures = dict.fromkeys(("front", "wrist"), np.zeros((32, 64, 3), np.uint8))
+    states = [robot(pictures, arm_recording.state[int(row)])["state"].tolist() for row in batch["raw_action"][:, 0]]
+    assert (states, np.max(states)) == (batch["state"].tolist(), 1)
+    with pytest.raises(ConfigError, match="Give one observation"):
+        robot(pictures, arm_recording.state[:1])
+
+
+def test_a_store_that_was_built_from_other_settings_is_noticed(arm_recording, tmp_path, caplog):
+    def config(**entry):
+        data = {"datasets": [{"name": "a", "dir": str(arm_recording.root)} | entry], "shard_root": str(tmp_path)}
+        return {"data": data | {"image_size": 16}, "training": {"batch_size": 2}}
+
+    pipeline.build_datasets(config(camera_keys=["wrist"]), workers=1)
+    with pytest.raises(ConfigError, match="built with another camera_keys"):
+        build_dataloader(config(camera_keys=["wrist", "front"]))
+    build_dataloader(config(dir="elsewhere"))
+    assert "was first built from" in caplog.text
+    assert "without the cameras observation.images.front" in caplog.text
+
+
 def test_pooled_statistics_are_those_of_all_training_steps(config, arm_recording, rover_recording):
     config["data"] |= {"val_ratio": 0, "action_dim": 6}
     train, val = built(config)

@@ -41,7 +41,7 @@ def _train(arguments: argparse.Namespace) -> None:
     if not world.is_launched() and (count := len(world.gpu_numbers(plan.config.gpus))) > 1:
         flags = [f"{settings.flag(k)}={v}" for k, v in vars(arguments).items() if isinstance(v, str)]
         switches = [settings.flag(key) for key, value in vars(arguments).items() if value is True]
-        sys.exit(world.launch(count, ["train", *plan.refs, *switches, *flags]))
+        sys.exit(world.launch(count, ["train", *arguments.refs, *switches, *flags]))
     trained = run_plan(plan)
     if os.environ.get("RANK", "0") == "0":
         conclude(trained)
@@ -85,7 +85,7 @@ def _eval(arguments: argparse.Namespace) -> None:
     record = Checkpoint(folder).record
     policy = load_policy(folder, **policy_options(arguments)) if "spec" in record else load_agent(folder)
     score = evaluate(policy, arguments.env or record.get("env", ENV_ID), episodes, seed, arguments.video)
-    print(json.dumps(asdict(score)) if arguments.json else f"success in {score}")
+    print(json.dumps(asdict(score)) if arguments.json else score)
 
 
 def _declare_export(parser: argparse.ArgumentParser) -> None:

@@ -31,6 +31,14 @@ def _cameras(name: str, value: Any) -> Any:
     return value if isinstance(value, Mapping) else list(settings.names(name, value))
 
 
+def _relative(name: str, value: Any) -> Any:
+    """True or false, or the loader's dimensions as pairs, since JSON would turn a mapping's positions into text."""
+    if not isinstance(value, Mapping | list | tuple):
+        return boolean(name, value)
+    pairs = value.items() if isinstance(value, Mapping) else (v if isinstance(v, list) else (v, v) for v in value)
+    return [[int(side) if str(side).isdecimal() else side for side in pair] for pair in pairs]
+
+
 def _gpus(name: str, value: Any) -> str:
     if value in ("all", "none", "cpu"):
         return "all" if value == "all" else "none"
@@ -39,7 +47,7 @@ def _gpus(name: str, value: Any) -> str:
 
 
 def _job_name(name: str, value: Any) -> str:
-    if not re.fullmatch(r"[^\x00-\x1f\x7f]{1,200}", text(name, value)):
+    if not re.fullmatch(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}", text(name, value)):
         raise ConfigError(f"{name} must be one line of up to 200 characters.")
     return str(value)
 
@@ -58,7 +66,7 @@ class TrainConfig:
     cameras: Any = flagged(None, _cameras, "A,B", "default: all")
     chunk: int | None = flagged(None, integer(1, MAX_CHUNK), "16", "actions in a prediction; default: the store's")
     normalize: str | None = flagged_choice(None, METHODS, "default: the store's")
-    relative: bool = flagged(False, boolean, None, "count actions from the state")
+    relative: Any = flagged(False, _relative, None, "count actions from the state; a --config can say which")
     augment: bool = flagged(False, boolean, None, "jitter colours and perspective")
     advantage_temperature: float | None = flagged(None, real(1e-3), "T", "weigh each loss by exp(advantage / T)")
     gamma: float = flagged(GAMMA, real(0, 1), "0.99", "the discount in that advantage")

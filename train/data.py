@@ -31,6 +31,8 @@ class Data:
             key: getattr(config, key) for key in ("seed", "chunk", "normalize", "relative", "cache_dir", "cache_limit")
         }
         options |= {"cameras": config.cameras, "layer": "clip" if config.needs_layer else None}
+        if isinstance(config.relative, list):
+            options["relative"] = {ref: dict(config.relative) for ref in refs}
         if config.observe == "latents":
             options |= {"cameras": [], "latent_cameras": config.cameras}
         options |= {"batch_size": config.batch_size, "num_workers": min(config.num_workers, cores()) or None}
@@ -38,7 +40,9 @@ class Data:
         self.weigh = config.advantage_temperature and AdvantageWeights(
             self._versions, config.gamma, config.advantage_temperature, world.device
         )
-        size = ShardLoader(refs, **options).samples
+        size = sum(count_samples(version, "train") for version in self._versions) or 1
+        if len(refs) == 1:  # a layer has fewer records than steps, and an epoch should be whole passes
+            size = ShardLoader(refs, **options).samples
         epoch = size * -(-_LEAST_EPOCH // size)
         gamma = config.gamma if self.weigh else None
         self.loader = ShardLoader(

@@ -10,7 +10,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from roboshard.errors import ConfigError
+from roboshard.errors import ConfigError, summary
+from roboshard.geometry import Pixels
 from roboshard.progress import Progress
 from roboshard.video_file import VideoFile
 from train.environments import make_env
@@ -29,13 +30,14 @@ _LEAST_HEIGHT = 256  # of a video, in pixels
 @dataclass(frozen=True)
 class Score:
     episodes: int
-    success_rate: float
+    success_rate: float | None
     mean_return: float
     mean_steps: float
 
     def __str__(self) -> str:
-        rates = f"{self.success_rate:.0%} of {self.episodes} episodes"
-        return f"{rates}, with a mean return of {self.mean_return:.3g} in {self.mean_steps:.1f} steps"
+        share = "" if self.success_rate is None else f"success in {self.success_rate:.0%} of "
+        means = f"a mean return of {self.mean_return:.4g} in {self.mean_steps:.1f} steps"
+        return f"{share}{self.episodes} episodes, with {means}"
 
 
 def play(env: gymnasium.Env[Any, Any], policy: Player, seed: int) -> Iterator[Step]:
@@ -51,16 +53,25 @@ def play(env: gymnasium.Env[Any, Any], policy: Player, seed: int) -> Iterator[St
             action = action.clip(space.low, space.high)
         seen = copy.deepcopy(observation)  # an environment may draw the next one into the same memory
         observation, reward, terminated, truncated, info = env.step(action)
-        over, success = terminated or truncated, bool(info.get("is_success", info.get("success", False)))
-        yield Step(seen, action, float(reward), bool(terminated), success)
+        over, success = terminated or truncated, info.get("is_success", info.get("success"))
+        yield Step(seen, action, float(reward), bool(terminated), None if success is None else bool(success))
+
+
+def _render(env: gymnasium.Env[Any, Any]) -> Pixels:
+    try:
+        return np.asarray(env.render())
+    except gymnasium.error.Error as error:
+        raise ConfigError(f"The environment cannot be filmed: {summary(error)}") from None
 
 
 def evaluate(
     policy: Player, env_id: str = ENV_ID, episodes: int = 100, seed: int = UNSEEN, video: Path | None = None
 ) -> Score:
-    results = []
+    results, judged = [], False
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make_env(env_id, **({"render_mode": "rgb_array"} if video else {})))
+        if isinstance(policy, Agent):
+            policy.check(env)
         film = video and stack.enter_context(VideoFile(video, env.metadata.get("render_fps") or 10))
         progress = stack.enter_context(Progress("playing", episodes, "episodes"))
         for episode in range(episodes):
@@ -68,10 +79,12 @@ def evaluate(
             for step in play(env, policy, seed + episode):
                 steps.append((step.reward, step.success))
                 if film and episode < _FILMED:
-                    picture = np.asarray(env.render())
+                    picture = _render(env)
                     zoom = -(-_LEAST_HEIGHT // len(picture))
                     film.add(picture.repeat(zoom, 0).repeat(zoom, 1))
             rewards, successes = zip(*steps, strict=True)
             results.append((any(successes), sum(rewards), len(steps)))
+            judged |= any(success is not None for success in successes)
             progress.advance(1)
-    return Score(episodes, *np.mean(results, 0).tolist())
+    rate, *means = np.mean(results, 0).tolist()
+    return Score(episodes, rate if judged else None, *means)

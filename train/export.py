@@ -127,7 +127,7 @@ def _obstacle(checkpoint: Checkpoint, preprocessor: Preprocessor, instruction: s
 @torch.no_grad()
 def export_lerobot(run: str | os.PathLike[str], folder: Path, dataset: str | None, instruction: str | None) -> None:
     checkpoint = Checkpoint(find_checkpoint(run))
-    preprocessor = checkpoint.preprocessor(dataset)
+    _, preprocessor = checkpoint.spec, checkpoint.preprocessor(dataset)  # a PPO run may have no spec
     if obstacle := _obstacle(checkpoint, preprocessor, instruction):
         raise ConfigError(obstacle)
     if folder.exists() and any(folder.iterdir()):

@@ -1,18 +1,23 @@
 """From what the user gave to what will be trained: pinned versions, settings, and a checkpoint to start from."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from roboshard import settings
-from roboshard.errors import ConfigError
+from roboshard.errors import ConfigError, RoboshardError
 from roboshard.manifest import SPLITS
+from roboshard.marks import Marks
 from roboshard.store import open_version
 from roboshard.version import Version
 from roboshard.yaml_file import read_flags
 from train.config import TrainConfig
-from train.runs import Run, Start, find_run, read_record
+from train.runs import Run, Start, resuming
+
+_log = logging.getLogger("roboshard")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,10 @@ def _open(refs: Any) -> list[Version]:
     listed = refs if isinstance(refs, list | tuple) else [refs]
     versions = [open_version(ref) for ref in listed]
     settings.names("The list of datasets", [version.id for version in versions])
+    for version in versions:
+        with contextlib.suppress(RoboshardError):  # marks are advice here, and a web server may refuse to say
+            if (leaked := Marks.load(version.storage).leaked(version.numbers("train"))).spans:
+                _log.warning("%s trains on episodes %s, which have since been marked as held out.", version, leaked)
     return versions
 
 
@@ -62,21 +71,29 @@ def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
         for key, name in files
         if name not in (None, "none", "words", "stored") and os.path.exists(name)
     }
+    if isinstance(config.cameras, Mapping):  # the loader will know each dataset by its pinned reference
+        pinned = dict(
+            zip(map(str, refs if isinstance(refs, list | tuple) else [refs]), map(str, versions), strict=True)
+        )
+        slots = {
+            slot: {pinned.get(key, key): own for key, own in names.items()} if isinstance(names, Mapping) else names
+            for slot, names in config.cameras.items()
+        }
+        config = replace(config, cameras=slots)
     config = replace(config, weights=weights, job_name=config.job_name or config.policy, **absolute)
     return Plan(Run(output), refs=tuple(map(str, versions)), config=config)
 
 
 def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> Plan:
-    origin, step = find_run(resume)
-    record = read_record(origin.config, "refs", "settings")
+    start, record = resuming(resume, output)
     if record.get("command") == "ppo":
-        raise ConfigError(f"{origin.folder} is a PPO run. Go on with `roboshard ppo --resume`.")
+        raise ConfigError(f"{resume} is a PPO run. Go on with `roboshard ppo --resume`.")
     config = TrainConfig.parse(record["settings"]).resumed(options)
     pinned = [ref.rpartition("@")[2] for ref in record["refs"]]
     versions = _open(refs or record["refs"])
     if [version.id for version in versions] != pinned:
-        found = f"{origin.folder} trained on {', '.join(record['refs'])}, not on {', '.join(map(str, versions))}"
+        found = f"{resume} trained on {', '.join(record['refs'])}, not on {', '.join(map(str, versions))}"
         raise ConfigError(f"{found}. Leave out REF, or name those versions.")
-    if (step or 0) > config.steps:
-        raise ConfigError(f"The checkpoint is at step {step}, past --steps {config.steps}.")
-    return Plan(Run(output) if output else origin, origin, step or 0, refs=tuple(map(str, versions)), config=config)
+    if start.step > config.steps:
+        raise ConfigError(f"The checkpoint is at step {start.step}, past --steps {config.steps}.")
+    return Plan(**vars(start), refs=tuple(map(str, versions)), config=config)

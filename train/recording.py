@@ -22,7 +22,7 @@ class Step(NamedTuple):
     action: Any
     reward: float
     terminated: bool
-    success: bool
+    success: bool | None  # None if the environment does not say
 
 
 @dataclass(frozen=True)

@@ -126,13 +126,14 @@ class Start:
     """Where training writes, and what it goes on from."""
 
     run: Run
-    origin: Run | None = None  # the run that is resumed, which may be `run` itself
+    origin: Run | None = None  # whose checkpoint it starts from
     step: int = 0  # of the origin's checkpoint; 0 without one
+    again: bool = False  # whether `run` is itself the one that is resumed
 
     def check_output(self) -> None:
         """Nothing that is in the folder may be lost."""
         folder = self.run.folder
-        if self.origin and self.origin.folder.resolve() == folder.resolve():
+        if self.again:
             if (last := max(self.run.steps(), default=0)) > self.step:
                 found = f"{folder} has a checkpoint at step {last}, after step {self.step}"
                 raise ConfigError(f"{found}. Give a new --output to branch from there.")
@@ -153,6 +154,15 @@ def find_run(reference: str | os.PathLike[str]) -> tuple[Run, int | None]:
     if int(match[2]) not in steps:
         raise ConfigError(f"{run.folder} has no checkpoint at step {match[2]}. {suggest('', map(str, steps))}")
     return run, int(match[2])
+
+
+def resuming(reference: str, output: str | None) -> tuple[Start, dict[str, Any]]:
+    """The start for --resume, and the resumed run's config.json."""
+    resumed, step = find_run(reference)
+    record, run, origin = read_record(resumed.config, "refs", "settings"), Run(output) if output else resumed, resumed
+    if step is None and record.get("resumed_from"):  # a branch that has not saved yet
+        origin, step = find_run(str(record["resumed_from"]))
+    return Start(run, origin, step or 0, run.folder.resolve() == resumed.folder.resolve()), record
 
 
 def find_checkpoint(reference: str | os.PathLike[str]) -> Path:

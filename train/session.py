@@ -1,11 +1,13 @@
 """One stretch of training in a run's folder, from taking the folder to saying how it ended."""
 
 import contextlib
+import os
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from train.metrics import Metrics
-from train.runs import Start, write_record
+from train.runs import Start, read_record, write_record
 
 
 @contextlib.contextmanager
@@ -14,10 +16,11 @@ def session(start: Start, record: dict[str, Any], reached: Callable[[], int], st
     run = start.run
     with run.held():
         start.check_output()
-        origin = {"resumed_from": f"{start.origin.folder}@{start.step}"} if start.origin else {}
-        write_record(run.config, record | origin)
+        origin = f"{start.origin.folder}@{start.step}" if start.origin and start.step else None
+        origin = read_record(run.config).get("resumed_from") if start.again else origin
+        write_record(run.config, record | {"resumed_from": origin})
         with contextlib.closing(Metrics(run, start.origin, start.step)) as metrics:
-            run.report("running")
+            run.report("running", host=platform.node(), pid=os.getpid())
             try:
                 yield metrics
             except BaseException as error:

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +13,10 @@ import torch
 from torch import Tensor, distributed
 
 from roboshard.errors import ConfigError
+from roboshard.machine import cores
+from train.stopping import on_stop_signal
+
+_GRACE = 5.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,33 @@ def join(gpus: str | None, device: torch.device | None = None) -> Iterator[World
 
 
 def launch(processes: int, arguments: Sequence[str]) -> int:
-    """Run `roboshard ARGUMENTS` under torchrun on this machine, and return its status."""
+    """Run `roboshard ARGUMENTS` as so many ranks on this machine, and return their status.
+
+    torchrun would turn a clean stop into a traceback and status 1, and kill a rank that is slow to save.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    torchrun = f"-P -m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node {processes}"
-    command = [sys.executable, *torchrun.split(), "--no-python", "--", sys.executable, "-P", "-m", "roboshard"]
-    with subprocess.Popen([*command, *arguments], start_new_session=True) as process:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: process.terminate())
-        return process.wait()
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(listener.getsockname()[1]),
+            "WORLD_SIZE": str(processes),
+        }
+    shared = {"OMP_NUM_THREADS": str(max(1, cores() // processes))} | dict(os.environ) | shared
+    command = [sys.executable, "-P", "-m", "roboshard", *arguments]
+    ranks = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(processes)]
+
+    def stop() -> None:
+        for rank in ranks:
+            rank.terminate()
+
+    try:
+        with on_stop_signal(stop):
+            while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+                time.sleep(0.1)
+            for rank in ranks:  # after one has failed, the others get a moment to say why
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    rank.wait(_GRACE)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    status = next(filter(None, statuses), 0)
+    return status if status >= 0 else 128 - status

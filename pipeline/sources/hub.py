@@ -10,6 +10,7 @@ import huggingface_hub as hub
 
 from roboshard.errors import ConfigError, SourceError, StorageError, summary
 from roboshard.storage import FileInfo
+from roboshard.storage.base import is_hidden
 from roboshard.storage.remote import RemoteStorage
 
 T = TypeVar("T")
@@ -52,5 +53,5 @@ class HubStorage(RemoteStorage):
             ]
         )
         for entry in entries:
-            if isinstance(entry, hub.RepoFile) and "/." not in f"/{entry.path}":
+            if isinstance(entry, hub.RepoFile) and not any(map(is_hidden, entry.path.split("/"))):
                 yield FileInfo(entry.path[len(self._folder) :], entry.size, entry.blob_id)

@@ -15,6 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from roboshard import settings
 from roboshard.difference import compare
 from roboshard.errors import ConfigError, RoboshardError
+from roboshard.marks import Marks
 from train.console import guard, launch
 from train.console.builds import Builds
 from train.console.datasets import Datasets, Json
@@ -33,6 +34,7 @@ Count = Annotated[int, Query(ge=0, le=2**62)]
 class Marking:
     episodes: list[int]
     mark: Mark | None
+    only_unmarked: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,12 @@ def _dataset_routes(datasets: Datasets, builds: Builds) -> APIRouter:
         numbers = np.array([settings.integer(0)("An episode", number) for number in marking.episodes], np.int64)
         if len(absent := np.setdiff1d(numbers, datasets.version(name, id).episodes["number"])):
             raise Refusal(404, "not_found", str(absent[0]))
-        datasets.change_marks(name, lambda marks: marks.marking(marking.episodes, marking.mark))
+
+        def change(marks: Marks) -> Marks:
+            free = (number for number in marking.episodes if not (marking.only_unmarked and number in marks.episodes))
+            return marks.marking(free, marking.mark)
+
+        datasets.change_marks(name, change)
         return store(name)
 
     @routes.post("/{name}/{id}/build")
@@ -126,6 +133,11 @@ def _run_routes(runs: Runs, training: Training) -> APIRouter:
     @routes.post("/runs/{name}/stop")
     def stop(name: str) -> Json:
         launch.stop(runs.find(name))
+        return runs.details(name)
+
+    @routes.post("/runs/{name}/kill")
+    def kill(name: str) -> Json:
+        launch.kill(runs.find(name))
         return runs.details(name)
 
     @routes.post("/runs/{name}/resume")

@@ -60,7 +60,7 @@ class Builds:
         self.latest: dict[str, Build] = {}
 
     def start(self, name: str, id: str, tag: str, unmarked: bool) -> None:
-        base, marks = self._datasets.version(name, id), self._datasets.marks(name)
+        base, marks = self._datasets.whole(name, id), self._datasets.marks(name)
         options = recipe(base, marks, unmarked) | {"tag": check_tag(tag)}
         with self._starting:
             if name in self.latest and self.latest[name].state in ("checking", "writing"):
@@ -74,7 +74,8 @@ class Builds:
             lines = self._follow(name, base, options)
             if self._processes[name].returncode:
                 raise ChildProcessError("".join(lines).rpartition("error: ")[2][-2000:].strip())
-            self._datasets.change_marks(name, lambda now: replace(now, built=now.episodes == marks.episodes))
+            if np.isin(marks.numbers("approved"), base.episodes["number"]).all():
+                self._datasets.change_marks(name, lambda now: replace(now, built=now.episodes == marks.episodes))
             build.id, build.state = lines[-1].strip().rpartition("@")[2], "built"
         except Exception as error:  # whatever it was, the page must not go on showing progress
             build.error, build.state = str(error), "failed"

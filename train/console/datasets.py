@@ -19,7 +19,7 @@ from roboshard.marks import KINDS, Marks
 from roboshard.playback import Playback
 from roboshard.store import Store
 from roboshard.version import Version
-from train.console.folders import Folder
+from train.console.folders import Confined, Folder
 from train.console.guard import Refusal
 
 Json = dict[str, Any]
@@ -29,8 +29,8 @@ _SIDE = 640  # pixels that a picture is sent with, at most
 
 
 @lru_cache(maxsize=64)
-def _open(location: Path, id: str) -> Version:
-    return Store(location).open(id)
+def _open(folder: Folder, location: Path, id: str) -> Version:
+    return Store(Confined(location, folder)).open(id)
 
 
 def _picture(pixels: Pixels | None) -> str | None:
@@ -44,21 +44,24 @@ def _picture(pixels: Pixels | None) -> str | None:
 
 class Datasets:
     def __init__(self, root: Path) -> None:
-        self.folder = Folder(root, self._is_store)
+        self.folder = Folder(root, lambda path: (path / "versions").is_dir())
         self._marking = threading.Lock()
 
-    def _is_store(self, path: Path) -> bool:
-        parts = ("versions", "tags", "provenance", "objects", "shards", "work", "marks.json")
-        return (path / "versions").is_dir() and all(self.folder.holds(path / part) for part in parts)
-
     def store(self, name: str) -> Store:
-        return Store(self.folder.find(name))
+        return Store(Confined(self.folder.find(name), self.folder))
 
     def version(self, name: str, id: str) -> Version:
         path = self.folder.find(name)
         if not re.fullmatch("[0-9a-f]{64}", id) or not (path / f"versions/{id}.json").is_file():
             raise Refusal(404, "not_found", id)
-        return _open(path, id)
+        return _open(self.folder, path, id)
+
+    def whole(self, name: str, id: str) -> Version:
+        """For another process to read, which follows any link. So all its files are looked at here."""
+        version = self.version(name, id)
+        for path in version.files():
+            version.storage.url(path)
+        return version
 
     def marks(self, name: str) -> Marks:
         return Marks.load(self.store(name).storage)
@@ -78,7 +81,15 @@ class Datasets:
         counts = {kind: len(marks.numbers(kind)) for kind in KINDS}
         ready = marks.target is not None and counts["approved"] >= marks.target and not marks.built
         versions.sort(key=lambda version: version["created"], reverse=True)
-        return {"name": name, "versions": versions, "marks": counts, "target": marks.target, "ready": ready}
+        digest = hash(tuple(marks.episodes.items()))  # tells the page that its list is stale
+        return {
+            "name": name,
+            "digest": str(digest),
+            "versions": versions,
+            "marks": counts,
+            "target": marks.target,
+            "ready": ready,
+        }
 
     def _describe_version(self, name: str, id: str, tags: dict[str, str], marks: Marks) -> Json:
         created = str(self.store(name).provenance(id).get("created", ""))
@@ -88,7 +99,7 @@ class Datasets:
             manifest, episodes = version.manifest, version.episodes
         except RoboshardError as error:
             return known | {"error": str(error)}
-        training = episodes["number"][episodes["split"] == SPLITS.index("train")]
+        training = version.numbers("train")
         return known | {
             "episodes": len(episodes),
             "validation": len(episodes) - len(training),

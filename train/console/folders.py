@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from roboshard.errors import StorageError
+from roboshard.storage import LocalStorage
 from train.console.guard import Refusal
 
 
@@ -34,3 +36,16 @@ class Folder:
         if not named:
             raise Refusal(404, "not_found", name)
         return named[0]
+
+
+class Confined(LocalStorage):
+    """A store whose links are followed only while they stay in the folder."""
+
+    def __init__(self, path: Path, folder: Folder) -> None:
+        super().__init__(str(path))
+        self._folder = folder
+
+    def url(self, path: str) -> str:
+        if not self._folder.holds(Path(whole := super().url(path))):
+            raise StorageError(f"{whole} is a link that leads out of {self._folder.root}.")
+        return whole

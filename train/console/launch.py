@@ -51,7 +51,7 @@ def launch(run: Run, job_name: str, arguments: Sequence[str], gpus: Sequence[str
             env={**os.environ, **devices, "PYTHONUNBUFFERED": "1"},
             start_new_session=True,
         )
-        write_record(run.folder / LAUNCH, record | {"pid": process.pid})
+        write_record(run.folder / LAUNCH, record | {"pid": process.pid, "arguments": list(arguments)})
     threading.Thread(target=process.wait, daemon=True).start()
 
 
@@ -63,3 +63,12 @@ def stop(run: Run) -> None:
         if record["host"] == platform.node():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(record["pid"], signal.SIGTERM)
+
+
+def kill(run: Run) -> None:
+    """For a trainer that hangs. While the lock is held, the id in its status is still its own."""
+    status = read_record(run.status)
+    if not is_locked(run.lock) or not run.stop_request.exists() or status.get("host") != platform.node():
+        raise Refusal(409, "cannot_kill")
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(status["pid"], signal.SIGKILL)

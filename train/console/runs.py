@@ -46,7 +46,7 @@ def _ending(run: Run, launch: Json) -> Json:
         return {"state": "crashed", "error": str(status.get("error"))}
     said, ended, rest = _tail(run.log, launch.get("log_start", 0)).rstrip().rpartition(ENDED)
     code = int(match[1]) if ended and (match := re.fullmatch(r"(\d+)\.", rest)) else None
-    if code == 128 + signal.SIGTERM:
+    if code == 128 + signal.SIGTERM or (code in (None, 128 + signal.SIGKILL) and run.stop_request.exists()):
         return {"state": "stopped"}
     if code is None or code - 128 in signal.valid_signals():
         name = signal.strsignal(code - 128) if code else None
@@ -120,10 +120,9 @@ class Runs:
         thinned = {key: points[:: -(1 + len(points) // _POINTS)][::-1] for key, points in curves.items()}
         return self.summary(run) | {"folder": str(run.folder), "curves": thinned, "log": _tail(run.log)}
 
-    def gpus_before(self, run: Run) -> list[str] | None:
-        """Those that the console last gave it, or None if it was started elsewhere."""
-        gpus = _record(run.folder / LAUNCH).get("gpus")
-        return list(map(str, gpus)) if isinstance(gpus, list) else None
+    def last_launch(self, run: Run) -> Json:
+        """Empty if it was only ever started from a terminal."""
+        return _record(run.folder / LAUNCH)
 
     def require_config(self, run: Run) -> Json:
         if not run.config.is_file():

@@ -45,6 +45,20 @@ def describe_parameters() -> list[Json]:
     return described
 
 
+def _cards(gpus: str | None) -> list[str]:
+    """The UUIDs that a terminal's --gpus meant. It never guesses: the wrong card may be someone else's."""
+    if gpus == "none":
+        return []
+    found = read_gpus()
+    if found.state == "error":
+        raise Refusal(400, "unknown_gpu", found.error)
+    known = {str(card.index): card.uuid for card in found.cards}
+    wanted = [*known][:1] if gpus is None else [*known] if gpus == "all" else gpus.split(",")
+    if not known.keys() >= {*wanted}:
+        raise Refusal(400, "unknown_gpu")
+    return [known[number] for number in wanted]
+
+
 @dataclass(frozen=True)
 class Training:
     datasets: Datasets
@@ -70,7 +84,7 @@ class Training:
                 raise Refusal(400, "not_imitation")
             options["resume"] = f"{origin.folder}@{'latest' if form.checkpoint is None else form.checkpoint}"
         else:
-            refs = [str(self.datasets.version(form.store, form.version))]
+            refs = [str(self.datasets.whole(form.store, form.version))]
             options |= {"policy": form.policy, "size": form.size}
         plan = make_plan(options | {"refs": refs or None, "output": self.runs.folder.root / ".unused"})
         if plan.step >= plan.config.steps:
@@ -85,8 +99,16 @@ class Training:
         run = self.runs.find(name)
         if is_alive(run):
             raise Refusal(409, "running")
-        record, gpus = self._resumable(run), self.runs.gpus_before(run)
-        if gpus is None:  # the trainer's own default is the first
-            gpus = [] if record["settings"].get("gpus") == "none" else [card.uuid for card in read_gpus().cards[:1]]
-        arguments = ["ppo"] if record.get("command") == "ppo" else ["train", f"--gpus={'all' if gpus else 'none'}"]
-        launch(run, str(record["settings"].get("job_name")), [*arguments, f"--resume={run.folder}"], gpus)
+        before = self.runs.last_launch(run)
+        if before and not run.config.is_file():  # it ended before it had written anything down
+            launch(run, before["job_name"], before["arguments"], before["gpus"])
+            return
+        record = self._resumable(run)
+        options, is_ppo = record["settings"], record.get("command") == "ppo"
+        gpus = (
+            before["gpus"]
+            if before
+            else _cards(options.get("gpus", "none" if options.get("device") == "cpu" else "all"))
+        )
+        arguments = ["ppo"] if is_ppo else ["train", f"--gpus={'all' if gpus else 'none'}"]
+        launch(run, str(options.get("job_name")), [*arguments, f"--resume={run.folder}"], gpus)

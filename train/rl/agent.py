@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from torch import Tensor, nn
 
 from roboshard.errors import ConfigError
@@ -38,7 +38,8 @@ class Agent:
     def judge(self, observations: Any, mask: Tensor | None) -> tuple[Choice | Normal, Tensor]:
         """The distribution of actions, and the value (B,), for a batch of tensors."""
         result: Any = self.model(observations)
-        if not isinstance(result, tuple) or len(result) != 2 or result[0].shape[1:] != self._shape:
+        pair = isinstance(result, tuple) and [isinstance(part, Tensor) for part in result] == [True, True]
+        if not pair or result[0].shape[1:] != self._shape or result[1].numel() != len(result[0]):
             raise ConfigError(f"A model must return logits or means of the shape (B, *{self._shape}), and values (B,).")
         output, value = result[0].float(), result[1].float().reshape(len(result[0]))
         if isinstance(self._actions, spaces.Discrete):
@@ -60,9 +61,14 @@ class Agent:
         space, mask = self._actions, find_mask(observation, {"action_mask": action_mask})
         mask = np.array([mask], bool) if mask is not None and isinstance(space, spaces.Discrete) else None
         action = self.look(stack(self._space, [observation]), mask)[0].likeliest()[0].cpu().numpy()
-        return (
-            action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action + getattr(space, "start", 0)
-        )
+        if isinstance(space, spaces.Box):
+            return action.clip(space.low, space.high).astype(space.dtype)
+        return action + getattr(space, "start", 0)
+
+    def check(self, env: Env[Any, Any]) -> None:
+        ours, theirs = (self._space, self._actions), (env.observation_space, env.action_space)
+        if list(map(spaces.flatdim, ours)) != list(map(spaces.flatdim, theirs)):
+            raise ConfigError(f"The model was trained on {ours}, and this environment has {theirs}.")
 
 
 def new_model(name: str | None, observations: spaces.Space[Any], actions: spaces.Space[Any], noise: float) -> nn.Module:

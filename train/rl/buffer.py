@@ -10,8 +10,17 @@ from numpy.typing import ArrayLike
 
 from roboshard import settings
 from roboshard.errors import ConfigError, RoboshardError
+from roboshard.npy import Array
 from roboshard.returns import GAMMA, LAMBDA, advantages, standardized
 from train.rl.observations import each_leaf, to_tensors
+
+
+def _fitted(name: str, given: Any, like: Array) -> Array:
+    """A tensor or an array with a value for each environment, as (N, 1) too, or one plain number for them all."""
+    array = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given, like.dtype)
+    if array.size != like.size and array.ndim:
+        raise ConfigError(f"{name} has the shape {array.shape}, and {len(like)} environments need {like.shape}.")
+    return array.reshape(like.shape) if array.size == like.size else array
 
 
 class RolloutBuffer:
@@ -73,10 +82,19 @@ class RolloutBuffer:
         if self.full:
             raise RoboshardError(f"The buffer is full, with {self._count} steps. Learn from them, then clear() it.")
         row = self._count
-        each_leaf(lambda _, kept, given: kept.__setitem__(row, given), self._space, self.observations, observation)
-        self.actions[row], self.action_masks[row] = action, True if action_mask is None else action_mask
-        self.rewards[row], self.dones[row], self.log_probs[row], self.values[row] = reward, done, log_prob, value
-        self.final_values[row], self.real[row] = final_value, real
+
+        def put(name: str, kept: Array, given: Any) -> None:
+            kept[row] = _fitted(name, given, kept[0])
+
+        each_leaf(lambda _, *both: put("observation", *both), self._space, self.observations, observation)
+        put("action", self.actions, action)
+        put("action_mask", self.action_masks, True if action_mask is None else action_mask)
+        put("reward", self.rewards, reward)
+        put("done", self.dones, done)
+        put("log_prob", self.log_probs, log_prob)
+        put("value", self.values, value)
+        put("final_value", self.final_values, final_value)
+        put("real", self.real, real)
         self._count, self._computed = row + 1, False
 
     def compute_returns_and_advantages(
@@ -86,7 +104,12 @@ class RolloutBuffer:
         held = slice(self._count)
         if not self.real[held].any():
             raise RoboshardError("The buffer holds no step.")
-        given = (self.rewards[held], self.values[held], self.dones[held], last_value)
+        given = (
+            self.rewards[held],
+            self.values[held],
+            self.dones[held],
+            _fitted("last_value", last_value, self.values[0]),
+        )
         self.advantages[held], self.returns[held] = advantages(*given, gamma, lam, self.final_values[held])
         if normalize:
             self.advantages[held][self.real[held]] = standardized(self.advantages[held][self.real[held]])

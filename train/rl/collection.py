@@ -60,7 +60,7 @@ def collect(policy: Controller, checkpoint: Checkpoint, reference: str, plan: Co
     """Returns STORE@ID. In a store that has no version yet, the rollouts are alone, with the policy's statistics."""
     location, _ = split_reference(reference)
     store, tag = Store(location), check_tag(plan.tag)
-    appending = bool(store.ids())
+    appending = bool(store.ids()) or location != reference
     trained_on = (ref for ref in checkpoint.record["refs"] if ref.endswith(policy.preprocessor.version))
     like = open_version(reference if appending else next(trained_on))
     manifest, first = like.manifest, _next_number(store)
@@ -69,6 +69,9 @@ def collect(policy: Controller, checkpoint: Checkpoint, reference: str, plan: Co
         policy.preprocessor.action.width,
     ):
         raise ConfigError(f"The state or the action of {like} has another width than the policy's.")
+    if appending and (leaked := Marks.load(store.storage).leaked(like.numbers("train"))).spans:
+        found = f"{like} trains on episodes {leaked}, which are marked as held out"
+        raise ConfigError(f"{found}. Add to a version that was built from the marks, as in {location}@curated.")
     layout = Layout([c.name for c in manifest.cameras], manifest.state.names, manifest.action.names, manifest.fps or 10)
     env, seed = (
         plan.env or checkpoint.record.get("env", DEMO_ENV),

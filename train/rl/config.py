@@ -51,8 +51,8 @@ class RunConfig:
 FIXED = ("env", "init", "dataset", "model", "noise", "seed")  # a resumed run cannot change these
 
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole-v1": {"rollout_steps": 32, "minibatch": 256, "epochs": 20, "gamma": 0.98, "lam": 0.8},
-    "Pendulum-v1": {"num_envs": 4, "rollout_steps": 1024, "epochs": 10, "gamma": 0.9, "steps": 200_000},
+    "CartPole": {"rollout_steps": 32, "minibatch": 256, "epochs": 20, "gamma": 0.98, "lam": 0.8},
+    "Pendulum": {"num_envs": 4, "rollout_steps": 1024, "epochs": 10, "gamma": 0.9, "steps": 200_000},
 }
 _CLASSIC = {"lr": 1e-3, "lr_schedule": "linear", "entropy_coef": 0.0}
 _FINE_TUNING = {"steps": 20_000, "num_envs": 32, "rollout_steps": 16, "epochs": 2, "lr": 2e-4, "lr_schedule": "linear"}
@@ -60,4 +60,5 @@ _FINE_TUNING |= {"entropy_coef": 0.0, "gamma": 0.95, "lam": 0.9, "noise": 0.9, "
 
 
 def tuned(env: str, fine_tuning: bool) -> Mapping[str, Any]:
-    return _FINE_TUNING if fine_tuning else _CLASSIC | _TUNED[env] if env in _TUNED else {}
+    name = env.rpartition(":")[2].partition("-v")[0]
+    return _FINE_TUNING if fine_tuning else _CLASSIC | _TUNED[name] if name in _TUNED else {}

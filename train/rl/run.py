@@ -21,7 +21,7 @@ from train.rl.agent import new_model
 from train.rl.config import DEMO_ENV, FIXED, PPOConfig, RunConfig, tuned
 from train.rl.finetuning import PREFIX, AsTrained, Tunable
 from train.rl.ppo import PPOTrainer
-from train.runs import Run, Start, find_checkpoint, find_run, read_record
+from train.runs import Run, Start, find_checkpoint, resuming
 from train.session import session
 from train.stopping import stop_requests
 from train.trainer import Trained
@@ -35,13 +35,10 @@ def _settle(given: Mapping[str, Any]) -> tuple[Start, str, RunConfig, PPOConfig]
     if options.get("init"):
         options["init"] = str(find_checkpoint(options["init"]).absolute())
     if resume:
-        origin, step = find_run(resume)
-        record = read_record(origin.config, "settings")
+        start, record = resuming(resume, output)
         if record.get("command") != "ppo":
-            raise ConfigError(
-                f"{origin.folder} is an imitation run. Fine-tune it with --init, or use `roboshard train`."
-            )
-        start, earlier = Start(Run(output) if output else origin, origin, step or 0), record["settings"]
+            raise ConfigError(f"{resume} is an imitation run. Fine-tune it with --init, or use `roboshard train`.")
+        earlier = record["settings"]
     else:
         if not output or not (options.get("env") or options.get("init")):
             raise ConfigError("Give an ENV_ID or --init RUN, and --output DIR; or --resume RUN.")
@@ -53,6 +50,8 @@ def _settle(given: Mapping[str, Any]) -> tuple[Start, str, RunConfig, PPOConfig]
     now = {"env": merged["env"]} | asdict(own) | asdict(ppo)
     if changed := [key for key in FIXED if resume and now[key] != earlier[key]]:
         raise ConfigError(f"{changed[0]} was {earlier[changed[0]]}, and --resume cannot change it.")
+    if start.step >= own.steps:
+        raise ConfigError(f"The checkpoint is at step {start.step}. Give more --steps than that.")
     if own.init and own.model:
         raise ConfigError("Give --init or --model, not both.")
     start.check_output()

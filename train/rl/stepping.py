@@ -33,6 +33,8 @@ class Stepper:
         self._see(*envs.reset(seed=seed))
 
     def _see(self, observation: Any, info: Mapping[str, Any], only: Mask | None = None) -> None:
+        if not isinstance(info, Mapping):
+            raise ConfigError("The vector environment's info must be a dictionary. Leave out DictInfoToList.")
         # A copy, since an environment may write its next observation into the same memory.
         self.observation = each_leaf(
             lambda _, values: np.array(values, getattr(values, "dtype", object)), self._space, observation

@@ -116,6 +116,10 @@ export async function episodePage(signal, name, id, number) {
     event.preventDefault();
   }, { signal });
 
+  // After a click or a choice the keys belong to the viewer again, so space does not repeat it.
+  marks.addEventListener("click", (event) => event.detail && event.target.blur());
+  speed.addEventListener("change", () => speed.blur());
+
   await go(0);
   const title = t("episode.title", { number });
   return [

@@ -7,8 +7,8 @@ export const KINDS = ["approved", "rejected", "held_out"];
 
 let queue = Promise.resolve(); // so that quick presses reach the server in order
 
-export function setMarks(name, id, episodes, mark) {
-  const sent = queue.then(() => api(path("stores", name, id, "marks"), "PUT", { episodes, mark }));
+export function setMarks(name, id, episodes, mark, only_unmarked = false) {
+  const sent = queue.then(() => api(path("stores", name, id, "marks"), "PUT", { episodes, mark, only_unmarked }));
   queue = sent.catch(() => {});
   return sent;
 }
@@ -22,7 +22,7 @@ export function markButtons(name, id, number, mark, onchange) {
     onchange(store);
   };
   const buttons = KINDS.map((kind) =>
-    h(`button.${kind}`, { "aria-pressed": String(kind === mark), onclick: () => press(kind).catch(complain) }, t(`mark.do.${kind}`)),
+    h(`button.${kind}`, { id: `${kind}-${number}`, "aria-pressed": String(kind === mark), onclick: () => press(kind).catch(complain) }, t(`mark.do.${kind}`)),
   );
   return h("div.marks", { role: "group", "aria-label": t("episode.title", { number: String(number) }) }, buttons);
 }

@@ -55,12 +55,13 @@ function facts({ refs, folder, resumed_from, settings }) {
 export async function runPage(signal, name) {
   const route = path("runs", name);
   const ask = (what) => act(async () => update(await api(`${route}/${what}`, "POST")));
-  const [stop, resume] = [ask("stop"), ask("resume")];
+  const [stop, kill, resume] = ["stop", "kill", "resume"].map(ask);
   const heading = region((run) => [
     h("div.row.spread.heading", {},
       h("h1", {}, h("a", { href: address("runs") }, t("nav.runs")), " / ", run.job_name, " ", stateBadge(run)),
       ["starting", "running"].includes(run.state) && h("button.danger", { id: "action", onclick: stop }, t("run.stop")),
-      ["stopped", "crashed"].includes(run.state) && run.configured && h("button.primary", { id: "action", onclick: resume }, t("run.resume")),
+      ["stopped", "crashed"].includes(run.state) && h("button.primary", { id: "action", onclick: resume }, t(run.saved ? "run.resume" : "run.restart")),
+      run.state === "stopping" && h("button.plain", { onclick: kill }, t("run.kill")),
     ),
     (run.error || run.cause) && notice("bad", h("span.reason", {}, h("b", {}, t("run.why")), " ", run.cause ? t(`cause.${run.cause}`, { name: run.error }) : run.error)),
   ]);
@@ -71,7 +72,7 @@ export async function runPage(signal, name) {
 
   function update(run) {
     const { job_name, state, error, cause, settings, step, command, curves, refs, folder, resumed_from } = run;
-    heading.show({ job_name, state, error, cause, configured: Boolean(settings.steps) });
+    heading.show({ job_name, state, error, cause, saved: Boolean(run.checkpoints.length || resumed_from) });
     steps.show({ settings, step });
     plots.show({ command, curves });
     about.show({ refs, folder, resumed_from, settings });

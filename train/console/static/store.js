@@ -31,8 +31,7 @@ async function episodeList(name, id, onchange) {
     const page = view.offset / PAGE + 1;
     if (view.offset && !episodes.length) return go(pages);
     const approveRest = act(async () => {
-      const unmarked = episodes.filter((_, place) => !body.querySelectorAll(".marks")[place].querySelector("[aria-pressed=true]"));
-      onchange(await setMarks(name, id, unmarked.map((row) => row.number), "approved"));
+      onchange(await setMarks(name, id, episodes.map((row) => row.number), "approved", true));
       await load();
     });
     const number = h("input.short", { type: "number", min: 1, max: pages, value: page, "aria-label": t("page"), onchange: act(() => go(Math.round(number.value))) });
@@ -50,7 +49,7 @@ async function episodeList(name, id, onchange) {
   await load();
   const filters = ["", "unmarked", ...KINDS].map((kind) => option(kind, t(`mark.${kind || "any"}`), view.mark));
   const filter = h("select", { onchange: () => load({ mark: filter.value, offset: 0 }).catch(complain) }, filters);
-  return { filter: field(t("show"), filter), body };
+  return { filter: field(t("show"), filter), body, load };
 }
 
 function buildProgress({ name, build }) {
@@ -82,10 +81,17 @@ export async function storePage(signal, name, asked) {
   const startBuild = act(async () => update(await api(path("stores", name, id, "build"), "POST", { tag: tag.value, unmarked: unmarked.checked })));
   const submit = h("button.primary", {}, t("build"));
   const form = h("form.row", { onsubmit: startBuild }, field(t("build.tag"), tag), h("label.check", {}, unmarked, t("build.unmarked")), submit);
-  const offer = () => h("button.primary", { onclick: () => form.requestSubmit() }, t("target.build"));
-  const news = region((now) => [targetNotice(now, offer()), buildProgress(now)]);
+  const offer = ({ fuller }) =>
+    fuller ? h("a.button.primary", { href: address("datasets", name, fuller) }, t("target.open")) : h("button.primary", { onclick: () => form.requestSubmit() }, t("target.build"));
+  const news = region((now) => [
+    now.lacking > 0 && notice("warn", t("build.lacking", { count: now.lacking })),
+    targetNotice(now, offer(now)),
+    buildProgress(now),
+  ]);
   const versions = region((now) => versionsTable(now, id));
   const compare = region((now) => now.length > 1 && h("details", {}, h("summary", {}, t("diff")), comparison(name, now)));
+  const onchange = (event) => (location.hash = address("datasets", name, event.target.value));
+  const choice = region((now) => field(t("version"), h("select", { onchange }, now.map((version) => option(version.id, versionLabel(version), id)))));
   const tally = region(({ marks, episodes, layers }) => {
     const counts = { ...marks, unmarked: episodes - KINDS.reduce((sum, kind) => sum + marks[kind], 0) };
     return [
@@ -98,22 +104,27 @@ export async function storePage(signal, name, asked) {
     store = now;
     const version = readable().find((each) => each.id === id);
     const building = ["checking", "writing"].includes(store.build?.state);
-    news.show({ name, build: store.build, ready: store.ready && !building, marks: store.marks, target: store.target });
+    const lacking = version ? store.marks.approved - version.marks.approved : 0;
+    const fuller = lacking > 0 && readable().find((each) => each.marks.approved > version.marks.approved)?.id;
+    news.show({ name, lacking, fuller, build: store.build, ready: store.ready && !building, marks: store.marks, target: store.target });
     versions.show({ name, versions: store.versions });
-    compare.show(readable().map((each) => ({ id: each.id, tags: each.tags })));
+    [compare, choice].forEach((part) => part.show(readable().map((each) => ({ id: each.id, tags: each.tags }))));
     if (version) tally.show(version);
     submit.disabled = building || !version || !(unmarked.checked || version.marks.approved);
   }
 
   const list = await episodeList(name, id, update);
   update(store);
-  poll(signal, 1, async () => update(await api(path("stores", name))));
-  const choice = h("select", { onchange: () => (location.hash = address("datasets", name, choice.value)) },
-    readable().map((version) => option(version.id, versionLabel(version), id)));
+  poll(signal, 1, async () => {
+    const [before, now] = [store, await api(path("stores", name))];
+    if (store !== before) return; // a mark was made meanwhile, so this answer may be the older one
+    update(now);
+    if (now.digest !== before.digest) await list.load();
+  });
   return [
     crumbs,
     card(t("versions"), versions, compare),
     card(t("build.title"), tally, h("div.row.spread", {}, form, targetForm(store, update)), news),
-    card(t("episodes"), h("div.row", {}, field(t("version"), choice), list.filter), list.body),
+    card(t("episodes"), h("div.row", {}, choice, list.filter), list.body),
   ];
 }
