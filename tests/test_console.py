@@ -120,7 +120,8 @@ def test_a_held_out_episode_never_reaches_training(console, home, recording, run
 def test_a_run_outlives_its_console_and_a_crash_is_explained(console, home, arm):
     with consoles.serve(home / "stores", home / "runs") as brief:
         name = brief.send("POST", "runs", {"store": "arm", "version": arm.id, **TINY})["name"]
-    until(console, name, "running")
+    wait_until((home / "runs" / name / "config.json").exists)
+    assert console.get(f"runs/{name}")["state"] == "running"
     assert console.ask("POST", f"runs/{name}/resume")[1]["code"] == "running"
     (trainer,) = psutil.Process(json.loads((home / "runs" / name / "launch.json").read_text())["pid"]).children()
     trainer.kill()

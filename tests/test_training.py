@@ -240,7 +240,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(finished, tmp_path):
     ("options", "message"),
     [
         ({"policy": "atc"}, "Did you mean 'act'"),
-        ({"policy": "os:system"}, "no subclass of train.Policy"),
+        ({"policy": "os:system"}, "no subclass of Policy"),
         ({"stpes": 3}, "Did you mean '--steps'"),
         ({"batch_size": 0}, "--batch-size must be"),
         ({"weights": "1,2"}, "2 numbers for 1 datasets"),

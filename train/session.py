@@ -16,15 +16,15 @@ def session(start: Start, record: dict[str, Any], reached: Callable[[], int], st
     run = start.run
     with run.held():
         start.check_output()
+        run.report("running", host=platform.node(), pid=os.getpid())
         origin = f"{start.origin.folder}@{start.step}" if start.origin and start.step else None
         origin = read_record(run.config).get("resumed_from") if start.again else origin
         write_record(run.config, record | {"resumed_from": origin})
-        with contextlib.closing(Metrics(run, start.origin, start.step)) as metrics:
-            run.report("running", host=platform.node(), pid=os.getpid())
-            try:
+        try:
+            with contextlib.closing(Metrics(run, start.origin, start.step)) as metrics:
                 yield metrics
-            except BaseException as error:
-                run.report("failed", step=reached(), error=str(error) or type(error).__name__)
-                raise
+        except BaseException as error:
+            run.report("failed", step=reached(), error=str(error) or type(error).__name__)
+            raise
         run.report("finished" if reached() >= steps else "stopped", step=reached())
         run.stop_request.unlink(missing_ok=True)
