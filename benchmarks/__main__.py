@@ -16,6 +16,7 @@ BENCHMARKS = {
     "memory": "memory",
     "scale": "scale",
     "remote": "remote",
+    "ranges": "remote",
     "openx": "openx",
     "openx_memory": "openx",
     "latents": "openx",

@@ -46,6 +46,15 @@ def listening(port, *arguments, **variables):
 
 
 @contextlib.contextmanager
+def delayed(port, upstream):
+    with (
+        listening(port, sys.executable, Path(__file__).with_name("latency.py"), port, upstream, 0.03) as address,
+        mock.patch.dict(os.environ, _KEYS | {"AWS_ENDPOINT_URL": address, "ROBOSHARD_HOME": str(WORK / "mirror")}),
+    ):
+        yield address
+
+
+@contextlib.contextmanager
 def distant_bucket(*stores):
     """Yields the address of a bucket with these stores, and points the AWS variables at it."""
     if not shutil.which("minio"):
@@ -55,8 +64,7 @@ def distant_bucket(*stores):
         listening(
             near, "minio", "server", WORK / "minio", "--address", f"127.0.0.1:{near}", "--quiet", **_MINIO
         ) as server,
-        listening(far, sys.executable, Path(__file__).with_name("latency.py"), far, near, 0.03) as address,
-        mock.patch.dict(os.environ, _KEYS | {"AWS_ENDPOINT_URL": address, "ROBOSHARD_HOME": str(WORK / "mirror")}),
+        delayed(far, near) as address,
     ):
         client = boto3.client("s3", endpoint_url=server)
         client.create_bucket(Bucket="bench")
@@ -65,6 +73,27 @@ def distant_bucket(*stores):
             with path.open("rb") as body:
                 client.put_object(Bucket="bench", Key=str(path.relative_to(WORK)), Body=body)
         os.sync()
+        yield address
+
+
+_NGINX = """
+daemon off; master_process off; pid {work}/nginx.pid; error_log stderr;
+events {{ worker_connections 2048; }}
+http {{
+    access_log off; sendfile on; keepalive_requests 1000000;
+    server {{ listen 127.0.0.1:{port}; location /bench/ {{ alias {work}/; }} }}
+}}
+"""
+
+
+@contextlib.contextmanager
+def distant_folder():
+    """The same for nginx, which answers S3's reads from the stores' own files, and reads no more than a range."""
+    if not shutil.which("nginx"):
+        sys.exit("This benchmark needs `nginx` on the PATH.")
+    near, far = free_port(), free_port()
+    (WORK / "nginx.conf").write_text(_NGINX.format(work=WORK, port=near))
+    with listening(near, "nginx", "-c", WORK / "nginx.conf"), delayed(far, near) as address:
         yield address
 
 
@@ -105,22 +134,35 @@ def against_download(data, **options):
     return Result(what, per_second(ours, data.sample_bytes), theirs, ours / whole)
 
 
+def against_peers(server, address, raw):
+    ref = f"s3://bench/{raw.store.name}"
+    urls = [f"{address}/bench/{raw.store.name}/shards/{path.name}" for path in raw.shards]
+    with ShardLoader(ref, BATCH) as loader:
+        next(iter(loader))
+        ways = (partial(epochs, loader), partial(download, raw), partial(bare_ranges, raw))
+        stock = (stock_webdataset(urls, workers) for workers in (0, 2))
+        ours, whole, bare, *theirs = in_turns(2, *(partial(rate, way) for way in ways), *stock)
+    for words, speed, target in (
+        (f"whole objects: {whole * raw.sample_bytes / 1e6:,.0f} MB/s", whole, 0.75),
+        (f"bare ranged reads: {bare:,.0f}/s", bare, None),
+        (f"webdataset: {max(theirs):,.0f}/s", max(theirs), 2),
+    ):
+        yield Result(
+            f"{server}, 30 ms away, raw", per_second(ours, raw.sample_bytes), words, ours / speed, at_least=target
+        )
+
+
+def ranges():
+    raw = two_cameras()
+    with distant_folder() as address:
+        yield from against_peers("nginx", address, raw)
+
+
 def remote():
     raw, small = two_cameras(), built(repeated(DROID, 7000), codec="jpeg", cameras="wrist_left")
     with distant_bucket(raw.store, small.store) as address:
         ref = f"s3://bench/{raw.store.name}"
-        urls = [f"{address}/bench/{raw.store.name}/shards/{path.name}" for path in raw.shards]
-        with ShardLoader(ref, BATCH) as loader:
-            next(iter(loader))
-            ways = (partial(epochs, loader), partial(download, raw), partial(bare_ranges, raw))
-            stock = (stock_webdataset(urls, workers) for workers in (0, 2))
-            ours, whole, bare, *theirs = in_turns(2, *(partial(rate, way) for way in ways), *stock)
-        for words, speed, target in (
-            (f"whole objects: {whole * raw.sample_bytes / 1e6:,.0f} MB/s", whole, 0.75),
-            (f"bare ranged reads: {bare:,.0f}/s", bare, None),
-            (f"webdataset: {max(theirs):,.0f}/s", max(theirs), 2),
-        ):
-            yield Result("30 ms away, raw", per_second(ours, raw.sample_bytes), words, ours / speed, at_least=target)
+        yield from against_peers("MinIO", address, raw)
         yield against_download(raw, run_length=8)
         for run_length in (1, 8):
             yield against_download(small, run_length=run_length)

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from tests.support import ENVIRONMENT, ROOT, free_port, wait_until
 
 
@@ -49,7 +51,10 @@ def head(**variables):
             addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
             yield environment | addresses
         finally:
-            process.terminate()
+            family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            for member in (process, *family):  # a polite end takes half a minute
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
             process.wait()
 
 
