@@ -44,7 +44,7 @@ def _verify(arguments: argparse.Namespace) -> None:
             remedy = "This store cannot be written from here. Where it can, verify it and run its build again."
         listed = [f"  {store.storage.url(path)} {fault}" for path, fault in faults.items()]
         raise DamagedError("\n".join((f"{len(faults)} damaged file(s):", *listed, remedy)))
-    checked = f"{len(ids)} versions" if arguments.all else f"{store.storage.location}@{ids[0]}"
+    checked = f"{len(ids)} version(s)" if arguments.all else f"{store.storage.location}@{ids[0]}"
     print(f"ok: {len(files):,} files, {format_bytes(sum(blob.size for blob in files.values()))}, {checked}")
 
 

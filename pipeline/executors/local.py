@@ -15,6 +15,8 @@ from roboshard.machine import cores, exit_with_parent
 
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 _ENVIRONMENT["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # Arrow's own keeps what pass 1 has freed
+# Workers are ended with a kill, after which Python would warn of each lock that a library made, as Zarr's Blosc does.
+_ENVIRONMENT["PYTHONWARNINGS"] = ",".join(filter(None, (os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker")))
 _FEW_WAVES = 8
 
 

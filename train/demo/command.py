@@ -65,7 +65,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if not trained.finished:
         conclude(trained)
     print(f"trained   a tiny ACT for {updates:,} steps in {time.perf_counter() - start:.0f} s, into {run}", flush=True)
-    print(f"scored    {evaluate(load_policy(run), episodes=min(_SCORED, episodes))}, from starts that it never saw")
+    print(f"scored    {evaluate(load_policy(run), episodes=min(_SCORED, episodes))}, from unseen starts")
 
 
 DEMO = Command("Record a small simulated dataset, shard it, stream it, and train and score a policy.", _declare, _run)
