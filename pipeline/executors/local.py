@@ -1,5 +1,6 @@
 """Worker processes on this machine. loky's need no `__main__` guard, and it notices when one dies."""
 
+import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
@@ -15,14 +16,14 @@ from roboshard.machine import cores, exit_with_parent
 
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 _ENVIRONMENT["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # Arrow's own keeps what pass 1 has freed
-# Workers are ended with a kill, after which Python would warn of each lock that a library made, as Zarr's Blosc does.
-_ENVIRONMENT["PYTHONWARNINGS"] = ",".join(filter(None, (os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker")))
 _FEW_WAVES = 8
 
 
 def _start_worker(parent: int) -> None:
     os.setpgid(0, 0)  # Ctrl-C goes to the driver alone, which stops the workers without a traceback from each
     exit_with_parent(parent)
+    # A library's locks, such as Blosc's, then have no name that would leak when this worker is ended with a kill.
+    multiprocessing.set_start_method("fork", force=True)
     import_module("pipeline.writer")
 
 
