@@ -13,7 +13,7 @@ from loaders.selection import Selection, record_counts, select
 from roboshard import chunking
 from roboshard.chunking import Ints, Mask
 from roboshard.errors import ConfigError, suggest
-from roboshard.manifest import SPLITS, Layer
+from roboshard.manifest import Layer
 from roboshard.normalization import Floats, Method, Statistics, measure_all
 from roboshard.sample import NumbersLayout
 from roboshard.version import Version
@@ -128,9 +128,7 @@ class View:
 def open_view(version: Version, reference: str, options: ViewOptions) -> View:
     name = (options.names and options.names.get(reference)) or version.name
     aliases, manifest, episodes = (reference, name), version.manifest, version.episodes
-    chosen = (
-        np.full(len(episodes), True) if options.split == "all" else episodes["split"] == SPLITS.index(options.split)
-    )
+    chosen = np.full(len(episodes), True) if options.split == "all" else version.in_split(options.split)
     if wanted := options.episodes and options.episodes.get(*aliases):
         if (absent := wanted.unmatched(episodes["number"])).spans:
             raise ConfigError(f"episodes= names {absent}, which {reference} does not have.")
@@ -154,7 +152,7 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
 
 
 def _training(version: Version) -> Selection:
-    training = version.episodes["split"] == SPLITS.index("train")
+    training = version.in_split("train")
     if not training.any():
         raise ConfigError(f"{version} has no training episode to take statistics from.")
     return select(version, training)

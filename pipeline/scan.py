@@ -58,7 +58,7 @@ def _scan_episode(source: Source, schema: Schema, names: tuple[str, ...], episod
     for fault in steps.absent.values():
         if not schema.allow_missing_video:
             raise fault
-        warnings = warnings | {"absent": f"{fault.detail}, so that camera is masked"}
+        warnings = warnings | {"missing video": f"{fault.detail}, so that camera is masked"}
     where, length = steps.files[0].path, len(columns[FRAME])
     tracks = {track: _join(track, parts, columns, length, where) for track, parts in schema.vectors.items()}
     widths = tuple((name, columns[name].shape[1]) for parts in schema.vectors.values() for name in parts)

@@ -50,7 +50,7 @@ def _declare_info(parser: argparse.ArgumentParser) -> None:
 
 
 def _openvla_statistics(version: Version) -> dict[str, Any]:
-    manifest, episodes = version.manifest, version.episodes
+    manifest = version.manifest
     fields = ("mean", "std", "max", "min", "q01", "q99")
     action, state = (
         {name: part.vector(name).tolist() for name in fields} for part in (manifest.action, manifest.state)
@@ -59,7 +59,7 @@ def _openvla_statistics(version: Version) -> dict[str, Any]:
         "action": action | {"mask": [not dimension.exempt for dimension in manifest.action.dimensions]},
         "proprio": state,
         "num_transitions": manifest.action.count,
-        "num_trajectories": int((episodes["split"] == SPLITS.index("train")).sum()),
+        "num_trajectories": int(version.in_split("train").sum()),
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -23,8 +24,12 @@ class Marks:
     target: int | None = None  # approved episodes to collect
     built: bool = False  # whether a version was made from just these marks
 
+    @cached_property
+    def _by_kind(self) -> dict[str, Ints]:
+        return {k: np.array(sorted(n for n, own in self.episodes.items() if own == k), np.int64) for k in KINDS}
+
     def numbers(self, kind: str) -> Ints:
-        return np.array(sorted(number for number, own in self.episodes.items() if own == kind), np.int64)
+        return self._by_kind[kind]
 
     def marking(self, numbers: Iterable[int], kind: str | None) -> "Marks":
         episodes = {n: own for n, own in (self.episodes | dict.fromkeys(numbers, kind)).items() if own}

@@ -1,6 +1,7 @@
 """Reading an episode from the shards in order, for looking at it or exporting it. Training uses the loader instead."""
 
 import io
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -57,7 +58,7 @@ class Playback:
     @classmethod
     def of(cls, version: Version, number: int) -> "Playback":
         numbers = version.episodes["number"]
-        place = int(numbers.searchsorted(number))
+        place = bisect_left(numbers, number)  # searchsorted would first copy the whole column
         if place == len(numbers) or numbers[place] != number:
             raise ConfigError(f"There is no episode {number}, only {str(settings.ranges('', numbers))[:200]}.")
         _, start, length, first_frame, split, _ = version.episodes[place].tolist()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from roboshard.chunking import Ints
+from roboshard.chunking import Ints, Mask
 from roboshard.errors import DamagedError, StoreError
 from roboshard.index import EPISODE, index_dtype
 from roboshard.manifest import SPLITS, Blob, Layer, Manifest, Split, Table, TextEmbeddings, object_path
@@ -81,8 +81,12 @@ class Version:
         self._require((rows["split"] < len(SPLITS)).all(), "an episode is in no split")
         return rows
 
+    def in_split(self, split: str) -> Mask:
+        """For each episode."""
+        return np.asarray(self.episodes["split"] == SPLITS.index(split))
+
     def numbers(self, split: Split) -> Ints:
-        return np.asarray(self.episodes["number"][self.episodes["split"] == SPLITS.index(split)])
+        return np.asarray(self.episodes["number"][self.in_split(split)])
 
     @cached_property
     def samples(self) -> int:

@@ -18,11 +18,17 @@ if TYPE_CHECKING:
     from train.trainer import Trained
 
 
-def declare_training(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("refs", metavar="REF", nargs="*", help="STORE, STORE@tag or STORE@id-prefix")
+def declare_run(parser: argparse.ArgumentParser, subject: str) -> None:
+    """`subject` is the key that a --config file has for the positional argument."""
     parser.add_argument("--output", metavar="DIR", help="the run's folder")
     parser.add_argument("--resume", metavar="RUN[@STEP]", help="go on from a checkpoint, by default the latest")
-    parser.add_argument("--config", metavar="FILE.yaml", help="any of these flags as keys, and refs; flags override it")
+    words = f"any of these flags as keys, and {subject}; flags override it"
+    parser.add_argument("--config", metavar="FILE.yaml", help=words)
+
+
+def declare_training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("refs", metavar="REF", nargs="*", help="STORE, STORE@tag or STORE@id-prefix")
+    declare_run(parser, "refs")
     cli.add_flags(parser, TrainConfig)
 
 

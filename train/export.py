@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from loaders import Preprocessor
 from roboshard.errors import ConfigError
+from roboshard.folders import new_folder
 from train.checkpoints import Checkpoint, save_tensors
 from train.policies import vision
 from train.policies.act import SIZES, Act
@@ -130,14 +130,9 @@ def export_lerobot(run: str | os.PathLike[str], folder: Path, dataset: str | Non
     _, preprocessor = checkpoint.spec, checkpoint.preprocessor(dataset)  # a PPO run may have no spec
     if obstacle := _obstacle(checkpoint, preprocessor, instruction):
         raise ConfigError(obstacle)
-    if folder.exists() and any(folder.iterdir()):
-        raise ConfigError(f"{folder} is not empty. Name a new folder.")
-    act, folder = checkpoint.policy().eval(), folder.absolute()
-    assert isinstance(act, Act)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        (draft := Path(scratch, "draft")).mkdir()
+    with new_folder(folder) as draft:
+        act = checkpoint.policy().eval()
+        assert isinstance(act, Act)
         _write(draft, act, preprocessor, instruction, None if "action_steps" in checkpoint.record else act.ensemble)
         origin = {key: checkpoint.record[key] for key in ("refs", "step")}
         write_record(draft / "roboshard.json", origin | {"instruction": instruction})
-        draft.replace(folder)

@@ -9,7 +9,6 @@ from typing import Any
 
 from roboshard import settings
 from roboshard.errors import ConfigError, RoboshardError
-from roboshard.manifest import SPLITS
 from roboshard.marks import Marks
 from roboshard.store import open_version
 from roboshard.version import Version
@@ -27,7 +26,7 @@ class Plan(Start):
 
 
 def count_samples(version: Version, split: str) -> int:
-    return int(version.episodes["length"][version.episodes["split"] == SPLITS.index(split)].sum())
+    return int(version.episodes["length"][version.in_split(split)].sum())
 
 
 def _open(refs: Any) -> list[Version]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from loaders.rewards import returns_to_go
-from roboshard.manifest import SPLITS
 from roboshard.version import Version
 from train.policies.base import Batch
 
@@ -23,7 +22,7 @@ class AdvantageWeights:
     def __init__(self, versions: Sequence[Version], gamma: float, temperature: float, device: torch.device) -> None:
         rows = []
         for version in versions:
-            training = version.episodes["split"] == SPLITS.index("train")
+            training = version.in_split("train")
             returns = returns_to_go(version, training, gamma)[training.repeat(version.episodes["length"])]
             mean, spread = returns.mean(dtype=np.float64), temperature * (returns.std(dtype=np.float64) or 1)
             rows.append((mean, spread, np.exp(np.minimum((returns - mean) / spread, MOST)).mean()))

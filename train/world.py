@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch import Tensor, distributed
 from roboshard.errors import ConfigError
 from roboshard.machine import cores
 from train.stopping import on_stop_signal
+from train.subcommands import ROBOSHARD
 
 _GRACE = 5.0  # seconds
 
@@ -90,7 +90,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
             "WORLD_SIZE": str(processes),
         }
     shared = {"OMP_NUM_THREADS": str(max(1, cores() // processes))} | dict(os.environ) | shared
-    command = [sys.executable, "-P", "-m", "roboshard", *arguments]
+    command = [*ROBOSHARD, *arguments]
     ranks = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(processes)]
 
     def stop() -> None:

@@ -28,7 +28,6 @@ Level = Literal["error", "warning", "note"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "note")
 _WATCHED = 4000  # steps in a task
 _MANY_IDLE = 0.2  # a share of an episode's steps
-_KINDS = {"pointer": "stale data pointer", "drift": "timestamp drift", "absent": "missing video"}
 
 
 @dataclass(frozen=True)
@@ -105,10 +104,10 @@ def _examine(report: Report, recipe: Recipe, executor: Executor, spool: Spool, q
     scanned = scan_all(source, schema, recipe, executor, spool, shown=True)
     kept, faults = scanned.kept, scanned.faults
     errors: dict[str, dict[int, str]] = defaultdict(dict)
-    warnings = defaultdict(dict, {_KINDS.get(kind, kind): details for kind, details in scanned.warnings.items()})
+    warnings = defaultdict(dict, scanned.warnings)
     numbers = _Numbers(report, schema, description, kept, spool) if kept else None
     tasks: list[WatchTask] = []
-    room = 0
+    room, task_steps = 0, min(_WATCHED, sum(episode.length for episode in kept[:_WATCHED]) // (4 * executor.slots))
     for episode in kept:
         assert numbers
         number = episode.source.number
@@ -119,7 +118,7 @@ def _examine(report: Report, recipe: Recipe, executor: Executor, spool: Spool, q
         if schema.keys and not quick:
             if room <= 0:
                 tasks.append(WatchTask(source, list(schema.cameras), schema.fps, []))
-                room = min(_WATCHED, sum(e.length for e in kept[:_WATCHED]) // (4 * executor.slots))
+                room = task_steps
             tasks[-1].episodes.append((number, episode.footage, episode.first_frame, numbers.moves(episode, 5 * IDLE)))
             room -= episode.length
     faults |= spot_check_all(source, kept, executor) if quick else {}

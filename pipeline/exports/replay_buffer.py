@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from numcodecs import Blosc
 
 from pipeline.sources.replay_buffer import FORMAT, INSTRUCTION
 from roboshard.errors import ConfigError
+from roboshard.folders import new_folder
 from roboshard.playback import Playback
 from roboshard.progress import Progress
 from roboshard.store import open_version
@@ -71,12 +71,7 @@ def _write(version: Version, root: Any) -> None:
 
 def export_zarr(ref: object, folder: str | os.PathLike[str]) -> int:
     """Returns the number of episodes. The folder appears whole or not at all."""
-    version, target = open_version(ref), Path(folder).absolute()
-    if target.exists() and any(target.iterdir()):
-        raise ConfigError(f"{target} is not empty. Name a new folder.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        draft = Path(scratch, "draft")
+    version = open_version(ref)
+    with new_folder(Path(folder)) as draft:
         _write(version, zarr.open_group(draft, mode="w-", zarr_format=2))
-        draft.replace(target)
     return len(version.episodes)

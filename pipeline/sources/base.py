@@ -13,6 +13,8 @@ from roboshard.storage import FileInfo, Storage
 if TYPE_CHECKING:
     from av import VideoFrame
 
+BLOCK = 64  # episode numbers in a block, for a format that has no grouping of its own
+
 Picture: TypeAlias = "VideoFrame | Pixels"  # a decoded frame in any pixel format, or RGB (H, W, 3)
 
 

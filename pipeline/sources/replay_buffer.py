@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 
 from pipeline.sources import BadEpisode, CameraInfo, Column, Description, Episode, Steps
+from pipeline.sources.base import BLOCK
 from pipeline.sources.images import check_size
 from pipeline.sources.json_files import read_object
 from pipeline.sources.zarr_arrays import METADATA, ZarrArray
@@ -30,7 +31,6 @@ FORMAT = 1  # of the attributes that our export adds
 INSTRUCTION = "instruction_index"
 MAX_EPISODES = 10_000_000
 MAX_STEPS = 1_000_000  # in an episode
-_BLOCK = 64  # episodes
 _DECODED = 16 << 20  # bytes of one camera's pictures at a time, unless a chunk is more
 
 _log = logging.getLogger("roboshard")
@@ -138,7 +138,7 @@ class ReplayBufferSource:
         episodes = []
         for number, start, stop, split in zip(numbers, [0, *ends[:-1]], ends, splits, strict=True):
             films = tuple(_Film(c, start, stop, scale, self._stamp(c, start, stop)) for c, scale in scales.items())
-            episodes.append(Episode(number, str(number), number // _BLOCK, (start, stop, films), split))
+            episodes.append(Episode(number, str(number), number // BLOCK, (start, stop, films), split))
         return episodes
 
     def _splits(self, count: int) -> Sequence[Split | None]:

@@ -6,15 +6,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Steps
+from pipeline.sources.base import BLOCK, BadEpisode, CameraInfo, Column, Description, Episode, Steps
 from roboshard.geometry import Pixels
 from roboshard.manifest import SPLITS, object_path
 from roboshard.playback import Playback
 from roboshard.storage import FileInfo
 from roboshard.store import Store
 from roboshard.version import Version
-
-_BLOCK = 64  # episodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +50,7 @@ class StoredSource:
         keys = [camera.key for camera in self.version.manifest.cameras]
         places = {key: keys.index(key) if key in keys else None for key in cameras}
         rows = self.version.episodes[["number", "split", "uid"]].tolist()
-        return [Episode(number, uid.decode(), number // _BLOCK, places, SPLITS[split]) for number, split, uid in rows]
+        return [Episode(number, uid.decode(), number // BLOCK, places, SPLITS[split]) for number, split, uid in rows]
 
     def read(self, episode: Episode, columns: Sequence[str]) -> Steps:
         stored, index = Playback.of(self.version, episode.number), self.version.manifest.index.data

@@ -56,11 +56,14 @@ class RemoteStorage(Storage):
         if not self.can_list:
             raise StoreError(f"{self.location} is on a web server, which cannot be {what}.")
 
-    def stat(self, path: str) -> FileInfo | None:
+    def _head(self, path: str) -> Any:
         try:
-            return _info(path, self._request(path, lambda: self.client.head(path)))
+            return self._request(path, lambda: self.client.head(path))
         except NotFoundError:
             return None
+
+    def stat(self, path: str) -> FileInfo | None:
+        return _info(path, meta) if (meta := self._head(path)) else None
 
     def list(self, folder: str = "") -> Iterator[FileInfo]:
         self._refuse_web("listed")
@@ -69,10 +72,7 @@ class RemoteStorage(Storage):
                 yield _info(meta["path"], meta)
 
     def modified(self, path: str) -> float | None:
-        try:
-            return self._request(path, lambda: self.client.head(path))["last_modified"].timestamp()
-        except NotFoundError:
-            return None
+        return meta["last_modified"].timestamp() if (meta := self._head(path)) else None
 
     def open(self, file: FileInfo) -> io.RawIOBase:
         return _RangeReader(file.size, partial(self._read_range, file))

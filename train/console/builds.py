@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import sys
 import tempfile
 import threading
 from dataclasses import dataclass, replace
@@ -12,14 +11,13 @@ from typing import Any, Literal
 import numpy as np
 
 from roboshard import settings
-from roboshard.manifest import SPLITS
 from roboshard.marks import Marks
 from roboshard.store import check_tag
 from roboshard.version import Version
 from train.console.datasets import Datasets
 from train.console.guard import Refusal
+from train.subcommands import ROBOSHARD
 
-ROBOSHARD = (sys.executable, "-P", "-m", "roboshard")
 _PROGRESS = re.compile(r"(checking|writing): ([\d,]+)/([\d,]+)")
 
 
@@ -39,7 +37,7 @@ def recipe(base: Version, marks: Marks, unmarked: bool) -> dict[str, Any]:
     taken = held_out | np.isin(numbers, marks.numbers("approved"))
     if unmarked:
         taken = ~np.isin(numbers, marks.numbers("rejected"))
-    held_out |= taken & (base.episodes["split"] == SPLITS.index("val"))
+    held_out |= taken & base.in_split("val")
     if not (taken & ~held_out).any():
         raise Refusal(400, "nothing_to_train")
     return {

@@ -1,17 +1,16 @@
 """The demo's steps, and what it prints."""
 
 import argparse
-import subprocess
-import sys
 import time
 from itertools import count
 from pathlib import Path
 
 from roboshard import settings
 from roboshard.cli import Command
-from roboshard.errors import ConfigError, RoboshardError
+from roboshard.errors import ConfigError
 from roboshard.progress import format_bytes
 from train.commands import conclude
+from train.subcommands import build
 
 _MARKER = ".roboshard-demo"
 _STREAM_SECONDS = 2.0
@@ -42,13 +41,8 @@ def _run(arguments: argparse.Namespace) -> None:
     steps = record(source, episodes)
     print(f"recorded  {episodes:,} episodes, {steps:,} steps, as LeRobot v3.0 in {source}", flush=True)
 
-    # Through the command line, as a user would: this package does not import the pipeline.
     start = time.perf_counter()
-    command = [sys.executable, "-P", "-m", "roboshard", "build", str(source), str(store), "--image-size", "native"]
-    built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    if built.returncode:
-        raise RoboshardError("The demo's build failed.")
-    ref = built.stdout.splitlines()[-1]
+    ref = build(source, store, "--image-size", "native", failure="The demo's build failed.")
     print(f"sharded   {steps / (time.perf_counter() - start):,.0f} samples/s, start-up included", flush=True)
 
     with ShardLoader(ref, batch_size=64) as loader:

@@ -1,8 +1,6 @@
 """Playing a policy, and keeping what happened as a new version."""
 
 import logging
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +17,8 @@ from train.environments import make_env
 from train.evaluation import play
 from train.inference import Controller
 from train.recording import Layout, Step, write_dataset
-from train.rl.config import DEMO_ENV
+from train.subcommands import build
+from train.tabletop import ENV_ID
 
 _FIRST_SEED = 2_000_000  # past those that `eval` scores on
 
@@ -74,17 +73,13 @@ def collect(policy: Controller, checkpoint: Checkpoint, reference: str, plan: Co
         raise ConfigError(f"{found}. Add to a version that was built from the marks, as in {location}@curated.")
     layout = Layout([c.name for c in manifest.cameras], manifest.state.names, manifest.action.names, manifest.fps or 10)
     env, seed = (
-        plan.env or checkpoint.record.get("env", DEMO_ENV),
+        plan.env or checkpoint.record.get("env", ENV_ID),
         _FIRST_SEED + first if plan.seed is None else plan.seed,
     )
     with tempfile.TemporaryDirectory(prefix="roboshard-rollouts-") as folder:
         if not write_dataset(Path(folder), layout, _episodes(policy, env, like, plan, seed), first):
             raise RoboshardError("No episode succeeded, so there is nothing to keep.")
         flags = {"append_to": reference, "preset": "none"} if appending else manifest.shape() | {"stats_from": like}
-        # Through the command line, since this package does not import the pipeline.
-        command = [sys.executable, "-P", "-m", "roboshard", "build", folder, store.storage.location, f"--tag={tag}"]
-        command += [f"{settings.flag(key)}={value}" for key, value in flags.items()]
-        built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    if built.returncode:
-        raise RoboshardError("The rollouts were not stored. The same seed plays them again.")
-    return built.stdout.splitlines()[-1]
+        options = [f"{settings.flag(key)}={value}" for key, value in ({"tag": tag} | flags).items()]
+        failure = "The rollouts were not stored. The same seed plays them again."
+        return build(folder, store.storage.location, *options, failure=failure)

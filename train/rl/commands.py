@@ -4,15 +4,13 @@ import argparse
 
 from roboshard import cli, settings
 from roboshard.yaml_file import read_flags
-from train.commands import conclude, declare_playing, policy_options
+from train.commands import conclude, declare_playing, declare_run, policy_options
 from train.rl.config import PPOConfig, RunConfig
 
 
 def _declare_ppo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV_ID", nargs="?", help="[MODULE:]ID; with --init, by default the demo's")
-    parser.add_argument("--output", metavar="DIR", help="the run's folder")
-    parser.add_argument("--resume", metavar="RUN[@STEP]", help="go on from a checkpoint, by default the latest")
-    parser.add_argument("--config", metavar="FILE.yaml", help="any of these flags as keys, and env; flags override it")
+    declare_run(parser, "env")
     cli.add_flags(parser, RunConfig)
     cli.add_flags(parser, PPOConfig)
     parser.epilog = "CartPole-v1, Pendulum-v1 and --init have tuned defaults of their own, which config.json shows."

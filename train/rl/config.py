@@ -7,8 +7,6 @@ from typing import Any
 from roboshard.returns import GAMMA, LAMBDA
 from roboshard.settings import boolean, flagged, flagged_choice, integer, real, text
 
-DEMO_ENV = "roboshard/Tabletop-v0"
-
 
 @dataclass(frozen=True)
 class PPOConfig:

@@ -18,12 +18,13 @@ from train import checkpoints
 from train.environments import make_env
 from train.inference import load_policy
 from train.rl.agent import new_model
-from train.rl.config import DEMO_ENV, FIXED, PPOConfig, RunConfig, tuned
+from train.rl.config import FIXED, PPOConfig, RunConfig, tuned
 from train.rl.finetuning import PREFIX, AsTrained, Tunable
 from train.rl.ppo import PPOTrainer
 from train.runs import Run, Start, find_checkpoint, resuming
 from train.session import session
 from train.stopping import stop_requests
+from train.tabletop import ENV_ID
 from train.trainer import Trained
 
 _LINE_EVERY = 2.0  # seconds between lines in the log; metrics.jsonl has every rollout
@@ -42,7 +43,7 @@ def _settle(given: Mapping[str, Any]) -> tuple[Start, str, RunConfig, PPOConfig]
     else:
         if not output or not (options.get("env") or options.get("init")):
             raise ConfigError("Give an ENV_ID or --init RUN, and --output DIR; or --resume RUN.")
-        env = options.get("env", DEMO_ENV)
+        env = options.get("env", ENV_ID)
         start, earlier = Start(Run(output)), {"env": env, "job_name": f"ppo {env}", **tuned(env, "init" in options)}
     merged = earlier | options
     own, ppo = (settings.parse(kind, merged, settings.flag) for kind in (RunConfig, PPOConfig))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.sources.base import BadEpisode, CameraInfo, Column, Description, Episode, Picture, Steps
+from pipeline.sources.base import BLOCK, BadEpisode, CameraInfo, Column, Description, Episode, Picture, Steps
 from pipeline.sources.lerobot import oddities
 from pipeline.sources.lerobot.footage import Footage, FootageReader, ImageRows
 from pipeline.sources.lerobot.info import read_info
@@ -22,7 +22,6 @@ from pipeline.sources.video import Clip
 from roboshard.npy import Array
 from roboshard.storage import FileInfo, Storage
 
-BLOCK = 64  # episodes
 TASK = "task"
 
 _log = logging.getLogger("roboshard")
@@ -161,11 +160,13 @@ class LeRobotSource:
         if listed is not None and listed not in (length, str(length)):
             raise BadEpisode("wrong length", f"{rows.file.path} has {length} rows of it, and its record says {listed}")
         if rows.file != place.data.file:
-            warnings["pointer"] = f"its record names {place.data.path}, but its rows were found in {rows.file.path}"
+            warnings["stale data pointer"] = (
+                f"its record names {place.data.path}, but its rows were found in {rows.file.path}"
+            )
         stamps = self._irregular_stamps(rows) if any(place.cameras.values()) else None
         if stamps is not None:
             drift = np.nanmax(abs(stamps - np.arange(length) / self._info.fps), initial=0)
-            warnings["drift"] = (
+            warnings["timestamp drift"] = (
                 f"its timestamps are up to {drift:.2f} s away from frame / fps; "
                 "rows and frames are paired by position where their counts agree"
             )
