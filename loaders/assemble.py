@@ -1,21 +1,17 @@
 """From sample numbers to a batch: the reads that it takes, then its arrays."""
 
-import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from loaders.latents import LatentShare, join
 from loaders.mixture import Mixture
-from loaders.reads import SECTOR, Bytes, Decoder, Read, first_parts
-from roboshard import chunking
+from loaders.reads import Bytes, Read
+from loaders.share import Share
 from roboshard.chunking import Ints, Mask
-from roboshard.codecs import CODECS
-from roboshard.normalization import padded
-from roboshard.npy import Array
 
 Batch = dict[str, Any]
 
@@ -28,6 +24,11 @@ class Request:
     samples: Ints
     real: Mask
     mirrored: Mask | None = None
+
+    @staticmethod
+    def joined(requests: "Sequence[Request]") -> "Request":
+        columns = zip(*(vars(request).values() for request in requests), strict=True)
+        return Request(*(np.concatenate(column) for column in columns if column[0] is not None))
 
 
 def swap_sides(instruction: str) -> str:
@@ -47,162 +48,67 @@ def pictures(mixture: Mixture, count: int, memory: Bytes) -> Batch:
     return {"image": steps[:count], "image_history": steps[count:].reshape(count, mixture.history, *steps.shape[1:])}
 
 
-@cache
-def _decoder(codec: str) -> Decoder | None:
-    return None if codec == "raw" else CODECS[codec]().decode
+def _merged(parts: list[Batch], places: list[Ints]) -> Batch:
+    """The values of several datasets' samples, each put in its place."""
+    if len(parts) == 1:
+        return parts[0]
+    back = np.argsort(np.concatenate(places))
+    batch: Batch = {}
+    for key, first in parts[0].items():
+        if isinstance(first, list):
+            texts = [text for part in parts for text in part[key]]
+            batch[key] = [texts[place] for place in back.tolist()]
+        else:
+            batch[key] = join(key, [part[key] for part in parts])[back]
+    return batch
 
 
-def _sectors(rows: int, least: int) -> Bytes:
-    """Rows of at least so many bytes, each made of whole, aligned sectors."""
-    width = least + -least % SECTOR
-    memory = np.empty(rows * width + SECTOR, np.uint8)
-    return memory[-memory.ctypes.data % SECTOR :][: rows * width].reshape(rows, width)
+class Plan:
+    """All that the index and the tracks say about several batches.
+
+    Copying one batch's pictures empties the processor's caches, after which a call to NumPy costs as much as copying
+    50 kB more. Planning takes some 150 calls for each dataset, however many batches it is for.
+    """
+
+    def __init__(self, mixture: Mixture, request: Request, sizes: list[int]) -> None:
+        """`sizes` cuts the request into batches."""
+        starts = np.cumsum([0, *sizes])
+        self.mixture, self.mirrored, self.starts = mixture, request.mirrored, starts.tolist()
+        self.shares: list[Share] = []
+        for dataset in dict.fromkeys(request.datasets.tolist()):
+            places = np.flatnonzero(request.datasets == dataset)
+            mirrored = None if request.mirrored is None else request.mirrored[places]
+            self.shares.append(Share(mixture, dataset, places, request.samples[places], mirrored, starts))
+        self.values = _merged([share.values() for share in self.shares], [share.places for share in self.shares])
+        self.values |= {"dataset_index": request.datasets, "sample_mask": request.real}
 
 
 class Assembly:
-    """One batch in the making. Do its `reads`, which fill `memory` with its pictures, then `finish`."""
+    """One of a plan's batches in the making. Do its `reads`, which fill `memory` with its pictures, then `finish`."""
 
-    def __init__(self, mixture: Mixture, request: Request, memory: Bytes) -> None:
-        self._mixture, self._request = mixture, request
-        self._shares = [
-            _Share(mixture, dataset, request, memory) for dataset in dict.fromkeys(request.datasets.tolist())
-        ]
-        self.reads = [read for share in self._shares for read in share.reads]
+    def __init__(self, plan: Plan, number: int, memory: Bytes, direct: bool) -> None:
+        self._plan, self._own = plan, slice(*plan.starts[number : number + 2])
+        self._shares: list[tuple[Share, slice, Bytes, LatentShare | None]] = []
+        self.reads: list[Read] = []
+        for share in plan.shares:
+            span = share.spans[number]
+            if span.start < span.stop:
+                latents = share.latents(span)
+                numbers = latents.numbers if latents else share.ranges.numbers(span.stop - span.start, direct)
+                self._shares.append((share, span, numbers, latents))
+                self.reads += share.ranges.reads(number, memory, numbers, direct) + (latents.reads if latents else [])
 
     def finish(self) -> Batch:
         """Everything but the pictures."""
-        parts = [share.finish() for share in self._shares]
-        batch = parts[0]
-        if len(parts) > 1:
-            back = np.argsort(np.concatenate([share.places for share in self._shares]))
-            for key, first in batch.items():
-                if isinstance(first, list):
-                    joined = [text for part in parts for text in part[key]]
-                    batch[key] = [joined[place] for place in back]
-                else:
-                    batch[key] = join(key, [part[key] for part in parts])[back]
-        return batch | {"dataset_index": self._request.datasets, "sample_mask": self._request.real}
-
-
-class _Share:
-    """The samples of a batch that come from one dataset."""
-
-    def __init__(self, mixture: Mixture, dataset: int, request: Request, memory: Bytes) -> None:
-        self._mixture, self._view, self._request = mixture, mixture.views[dataset], request
-        self.places = np.flatnonzero(request.datasets == dataset)
-        self._mirrored = None if request.mirrored is None else request.mirrored[self.places]
-        self._rows = self._view.selection.rows(request.samples[self.places])
-        self._entries = entries = self._view.version.entries(self._rows)
-        self._numbers = _sectors(len(entries), int(entries["length"][:, -1].max()))
-        steps = self.places  # of `memory`
-        if history := mixture.history:
-            first = self._view.bounds(self._rows)[0]
-            self._past, self._past_is_pad = chunking.past(self._rows, first, history, self._view.stride)
-            entries = np.concatenate([entries, self._view.version.entries(self._past.ravel())])
-            earlier = len(request.samples) + self.places[:, None] * history + np.arange(history)
-            steps = np.concatenate([steps, earlier.ravel()])
-        self._cameras = mixture.cameras[dataset]
-        self._latents, self._numbers_lengths = None, self._entries["length"][:, -1]
-        if layer := self._view.layer:  # its records have the numbers too, so the frames' shards give only pictures
-            self._latents = LatentShare(
-                self._view, layer, self._rows, mixture.latent_cameras[dataset], len(mixture.latent_slots)
-            )
-            self._numbers, self._numbers_lengths = self._latents.numbers, self._latents.entries["length"][:, -1]
-        self.reads = self._plan(entries, steps, memory) + (self._latents.reads if self._latents else [])
-
-    def _plan(self, entries: Array, steps: Ints, memory: Bytes) -> list[Read]:
-        """This runs under the GIL for every batch, so it works on whole arrays."""
-        version, count, slots = self._view.version, 0 if self._latents else len(self._numbers), len(self._mixture.slots)
-        order = np.lexsort((entries["offset"][:, -1], entries["shard"]))
-        filled = sorted(self._cameras, key=self._cameras.__getitem__)
-        columns = [*(self._cameras[slot] for slot in filled), -1]
-        lengths = entries["length"][order[:, None], columns]
-        lengths[order >= count, -1] = 0  # of a history, only the pictures are read
-        row, column = lengths.nonzero()
-        entry, field = order[row], np.array(columns)[column]
-
-        frames = memory[: len(self._request.samples) * self._mixture.sample_bytes]
-        frames = frames.reshape(-1, math.prod(self._mixture.picture_shape[1:]) or 1)
-        if len(row) < len(entries) * slots + count:
-            frames.reshape(-1, frames.shape[1] * slots)[steps] = 0
-        if not len(row):
-            return []
-        places = np.where(field < 0, ~entry, steps[entry] * slots + np.array([*filled, 0])[column]).tolist()
-        offsets, sizes = entries["offset"][entry, field].astype(np.int64), lengths[row, column].tolist()
-        numbers, decode = self._numbers, _decoder(version.manifest.codec)
-        targets = [frames[at] if at >= 0 else numbers[~at, :size] for at, size in zip(places, sizes, strict=True)]
-        decoders = [decode if at >= 0 else None for at in places]
-        parts = list(
-            zip(offsets.tolist(), sizes, entries["xxh3"][entry, field].tolist(), targets, decoders, strict=True)
-        )
-
-        shard, stops = entries["shard"][entry], offsets + sizes
-        firsts = first_parts(shard, offsets, stops).tolist()
-        storage, shards, compressed = version.storage, version.manifest.shards, decode is not None
-        addresses = None
-        if not compressed and not (frames.shape[1] * len(frames) and (frames.ctypes.data | frames.shape[1]) % SECTOR):
-            (frame_base, frame_size), (base, size) = ((a.ctypes.data, a.shape[1]) for a in (frames, numbers))
-            if not (offsets % SECTOR).any():
-                addresses = [frame_base + at * frame_size if at >= 0 else base + ~at * size for at in places]
-        reads = []
-        for number, a, b in zip(shard[firsts].tolist(), firsts, [*firsts[1:], len(parts)], strict=True):
-            start, stop = parts[a][0], parts[b - 1][0] + parts[b - 1][1]
-            reads.append(
-                Read(storage, shards[number].path, start, stop, parts[a:b], compressed, addresses and addresses[a:b])
-            )
-        return reads
-
-    def finish(self) -> Batch:
-        mixture, view, entries, count = self._mixture, self._view, self._entries, len(self._entries)
-        arrays = view.numbers.unpack(self._numbers) if view.as_stored else self._from_tracks()
-        instructions = view.numbers.instructions(self._numbers, self._numbers_lengths.tolist())
-        if self._mirrored is not None:
-            instructions = [swap_sides(t) if flip else t for t, flip in zip(instructions, self._mirrored, strict=True)]
-        image_mask = np.zeros((count, len(mixture.slots)), bool)
-        for slot, camera in self._cameras.items():
-            image_mask[:, slot] = entries["length"][:, camera] > 0
-        batch: Batch = {
-            "image_mask": image_mask,
-            "state": padded(arrays["state"], mixture.state_dim),
-            "raw_state": padded(arrays["raw_state"], mixture.state_dim),
-            "state_mask": padded(np.ones(arrays["state"].shape, bool), mixture.state_dim),
-            "action": padded(arrays["action_chunk"][:, 0], mixture.action_dim),
-            "raw_action": padded(arrays["raw_action"], mixture.action_dim),
-            "action_mask": padded(np.ones(arrays["raw_action"].shape, bool), mixture.action_dim),
-            "action_chunk": padded(arrays["action_chunk"], mixture.action_dim),
-            "action_is_pad": arrays["action_is_pad"].copy(),
-            "instruction": instructions,
-            "dataset_name": [view.name] * count,
-            "episode_index": view.version.episodes["number"][entries["episode"]],
-            "frame_index": entries["frame"].astype(np.int64),
-        }
-        if mixture.history:
-            states = view.state.statistics.normalize(self._mirror(view.state.take(self._past), 0))
-            batch |= {"state_history": padded(states, mixture.state_dim), "history_is_pad": self._past_is_pad}
-        if view.returns is not None:
-            batch |= {"reward": view.version.track("reward").take(self._rows)[:, 0]}
-            batch |= {"done": self._rows == view.bounds(self._rows)[1], "return_to_go": view.returns[self._rows]}
-        for name in mixture.extra:
-            values = view.version.track(name).take(self._rows)
-            batch[name] = values[:, 0] if values.shape[1] == 1 else values
-        return batch | self._latents.finish(mixture.state_dim, mixture.action_dim) if self._latents else batch
-
-    def _mirror(self, raw: Array, vector: int) -> Array:
-        """Flip signs before normalizing, since a dimension's mean is rarely its mirror line."""
-        if self._view.mirrored and self._mirrored is not None:
-            flipped = raw[self._mirrored]
-            flipped[..., self._view.mirrored[vector]] *= -1
-            raw[self._mirrored] = flipped
-        return raw
-
-    def _from_tracks(self) -> dict[str, Array]:
-        view = self._view
-        chunks, is_pad = view.raw_chunks(self._rows)
-        states, chunks = self._mirror(view.state.take(self._rows), 0), self._mirror(chunks, 1)
-        return {
-            "state": view.state.statistics.normalize(states),
-            "raw_state": states,
-            "action_chunk": view.action.statistics.normalize(view.from_state(chunks, states)),
-            "action_is_pad": is_pad,
-            "raw_action": chunks[:, 0],
-        }
+        plan, mixture = self._plan, self._plan.mixture
+        records, places = [], []
+        for share, span, numbers, latents in self._shares:
+            share.fill(plan.values, span, numbers, latents.entries["length"][:, -1].tolist() if latents else None)
+            if latents:
+                records.append(latents.finish(mixture.state_dim, mixture.action_dim))
+                places.append(share.places[span])
+        batch = {key: values[self._own] for key, values in plan.values.items()}
+        if plan.mirrored is not None:
+            flips = zip(batch["instruction"], plan.mirrored[self._own], strict=True)
+            batch["instruction"] = [swap_sides(text) if flip else text for text, flip in flips]
+        return batch | _merged(records, places) if records else batch

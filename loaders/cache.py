@@ -51,7 +51,7 @@ class RangeCache:
 
     def _serve(self, read: Read, part: Part, path: str) -> bool:
         _, length, checksum, target, decode = part
-        body = np.empty(length, np.uint8) if decode else target
+        body = np.empty(length, np.uint8) if decode else np.asarray(target)
         try:
             descriptor = os.open(path, os.O_RDONLY)
             try:

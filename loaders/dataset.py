@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaders.assemble import Batch, Request, pictures
+from loaders.assemble import Batch, Plan, Request, pictures
 from loaders.delivery import Delivery, OutputOptions
 from loaders.mixture import open_mixture
 from loaders.options import ReadOptions, ViewOptions
@@ -67,7 +67,8 @@ class ShardDataset(Reading):
             weakref.finalize(reader, reader.close)
             self._local = (os.getpid(), reader)
         memory = np.empty(count * self._mixture.sample_bytes, np.uint8)
-        return pictures(self._mixture, count, memory) | self._local[1].read(request, memory)
+        values = self._local[1].read(Plan(self._mixture, request, [count]), 0, memory)
+        return pictures(self._mixture, count, memory) | values
 
     def close(self) -> None:
         """Let go of open shards and any helper process. Reading again opens them anew."""

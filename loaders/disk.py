@@ -170,12 +170,12 @@ class DiskReader:
             deliver(read, buffer[read.start - start : os.preadv(descriptor, [buffer.data], start)])
             return
         # The kernel copies each part straight into the batch.
-        targets: list[Bytes | memoryview] = []
+        targets: list[memoryview] = []
         position = read.start
         for offset, length, _, target, _ in read.parts:
             targets += (self._gap[: offset - position], target)
             position = offset + length
-        check_in_place(read, read.start + os.preadv(descriptor, targets, read.start))  # type: ignore[arg-type]
+        check_in_place(read, read.start + os.preadv(descriptor, targets, read.start))
 
     def close(self) -> None:
         while self._open:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import operator
 import os
+import pickle
 import resource
 import select
 import threading
@@ -12,12 +13,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from loaders.assemble import Batch, Request
+from loaders.assemble import Batch, Plan, Request
 from loaders.mixture import Mixture
 from loaders.options import ReadOptions
 from loaders.pages import SharedSlots
@@ -31,7 +33,11 @@ _NAPS = 100  # after which the cost of a wake-up no longer matters
 
 @dataclass(frozen=True)
 class Setup:
-    """The parent's first message. Each later one is a slot and a request, answered by the slot and a batch or error."""
+    """The parent's first message.
+
+    Each later one is a slot to put the next planned batch in, and is answered by the slot and that batch or an error.
+    It may bring a request for several batches, and their sizes, which replace what was planned.
+    """
 
     mixture: Mixture
     options: ReadOptions
@@ -41,10 +47,12 @@ class Setup:
 
 
 def pack(values: Batch) -> Batch:
-    """Arrays as plain tuples, which cross a socket several times as fast."""
-    return {
-        k: (v.shape, v.dtype.str, bytearray(v.tobytes())) if type(v) is np.ndarray else v for k, v in values.items()
-    }
+    """Arrays as plain tuples, which cross a socket several times as fast. They arrive in writable memory."""
+    return {k: (v.shape, v.dtype.char, bytearray(v.data)) if type(v) is np.ndarray else v for k, v in values.items()}
+
+
+def send(connection: Connection, message: object) -> None:
+    connection.send_bytes(pickle.dumps(message, 5))  # the first protocol that takes a bytearray as it is
 
 
 def unpack(values: Batch) -> Batch:
@@ -97,18 +105,28 @@ def _answer_requests(requests: Connection, replies: Connection, arena: int) -> N
     except Exception as error:
         reader = error
 
-    def answer(slot: int, request: dict[str, Any]) -> None:
+    def plan_for(request: Batch, sizes: list[int]) -> Plan | Exception:
+        try:
+            return Plan(setup.mixture, Request(**unpack(request)), sizes)
+        except Exception as error:
+            return error
+
+    def answer(slot: int, plan: Plan | Exception, number: int) -> None:
         result: object
         try:
             if isinstance(reader, Exception):
                 raise reader
-            result = pack(reader.read(Request(**unpack(request)), slots[slot]))
+            if isinstance(plan, Exception):
+                raise plan
+            result = pack(reader.read(plan, number, slots[slot]))
         except Exception as error:
             result = _as_answer(error)
         with sending:
-            replies.send((slot, result))
+            send(replies, (slot, result))
 
     gc.freeze()  # what is alive now stays so, and need not be looked at again for every batch
     start: Callable[..., object] = ThreadPoolExecutor(setup.batches).submit if setup.batches else operator.call
-    for slot, request in _incoming(requests):
-        start(answer, slot, request)
+    for slot, news in _incoming(requests):
+        if news:
+            plan, numbers = plan_for(*news), count()
+        start(answer, slot, plan, next(numbers))

@@ -52,7 +52,7 @@ class LatentShare:
                 if length := int(entry["length"][field]):
                     target = self.numbers[place, :length] if field == -1 else np.empty(length, np.uint8)
                     self._bodies[place][field] = target
-                    parts.append((int(entry["offset"][field]), length, int(entry["xxh3"][field]), target, None))
+                    parts.append((int(entry["offset"][field]), length, int(entry["xxh3"][field]), target.data, None))
             starts, lengths = np.array([part[:2] for part in parts]).T
             firsts = first_parts(np.zeros_like(starts), starts, starts + lengths)
             for a, b in zip(firsts, [*firsts[1:], len(parts)], strict=True):

@@ -1,15 +1,15 @@
 """The parent's end of one helper process."""
 
 import os
-import pickle
 import select
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 
 from loaders.assemble import Batch, Request
-from loaders.helper import Setup, pack, unpack
+from loaders.helper import Setup, pack, send, unpack
 from roboshard.errors import RoboshardError
 
 # The parent's import path goes first, so that the helper runs the same code wherever that was found.
@@ -49,12 +49,14 @@ class Link:
         self.close()
         return RoboshardError(f"A helper process of the loader ended with status {self._process.returncode}.")
 
-    def ask(self, slot: int, request: Request) -> None:
+    def ask(self, slot: int, requests: Sequence[Request]) -> None:
+        """Have a slot filled with the next batch: the first of these requests, or else of those left from before."""
+        news = requests and (pack(vars(Request.joined(requests))), [len(request.samples) for request in requests])
         try:
             if self._setup:
                 self._requests.send(self._setup)
                 self._setup = None
-            self._requests.send_bytes(pickle.dumps((slot, pack(vars(request)))))
+            send(self._requests, (slot, news))
         except ConnectionError:
             raise self._died() from None
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 from loaders.augment import Augment
 from loaders.options import PerDataset, Slots, ViewOptions
@@ -34,12 +35,12 @@ class Mixture:
     latent_slots: tuple[str, ...]
     latent_cameras: tuple[dict[int, int], ...]
 
-    @property
+    @cached_property
     def picture_shape(self) -> tuple[int, int, int, int]:
         """Of one step's pictures, as they lie in memory."""
         return (len(self.slots), *self.size, 3)
 
-    @property
+    @cached_property
     def sample_bytes(self) -> int:
         return (1 + self.history) * math.prod(self.picture_shape)
 

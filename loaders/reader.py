@@ -2,7 +2,7 @@
 
 import resource
 
-from loaders.assemble import Assembly, Batch, Request
+from loaders.assemble import Assembly, Batch, Plan
 from loaders.cache import RangeCache
 from loaders.disk import DiskReader
 from loaders.mixture import Mixture
@@ -28,9 +28,9 @@ class BatchReader:
     """Safe for several threads."""
 
     def __init__(self, mixture: Mixture, options: ReadOptions, spread: int = 1) -> None:
-        self._mixture = mixture
+        self._direct = wants_direct_io(mixture, options)
         most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self._disk = DiskReader(wants_direct_io(mixture, options), most_open, spread)
+        self._disk = DiskReader(self._direct, most_open, spread)
         self.close = self._disk.close
         if is_remote(mixture):
             from loaders.network import NetworkReader  # obstore and asyncio would slow every local start
@@ -38,9 +38,9 @@ class BatchReader:
             cache = RangeCache(options.cache_dir, options.cache_limit) if options.cache_dir else None
             self._network = NetworkReader(options.in_flight, options.deadline, cache)
 
-    def read(self, request: Request, memory: Bytes) -> Batch:
-        """Put the batch's pictures into `memory`, and return the rest of it."""
-        assembly = Assembly(self._mixture, request, memory)
+    def read(self, plan: Plan, number: int, memory: Bytes) -> Batch:
+        """Put the pictures of one of a plan's batches into `memory`, and return the rest of it."""
+        assembly = Assembly(plan, number, memory, self._direct)
         local = [read for read in assembly.reads if type(read.storage) is LocalStorage]
         if local:
             self._disk.read_all(local)

@@ -12,9 +12,9 @@ from roboshard.geometry import Pixels
 from roboshard.storage import Storage
 
 Bytes = Pixels  # (N,) of uint8
-Decoder = Callable[[Bytes, Bytes], None]
+Decoder = Callable[[Bytes, memoryview], None]
 # A range that the index gives: its offset, length and xxh3, where it goes, and a decoder unless it goes as it is.
-Part = tuple[int, int, int, Bytes, Decoder | None]
+Part = tuple[int, int, int, memoryview, Decoder | None]
 
 SECTOR = 512
 MAX_GAP = 2048  # bytes between two parts that are read through: a tar header with its padding, and an .npy header
@@ -61,7 +61,7 @@ def place(read: Read, part: Part, body: Bytes) -> bool:
         if decode:
             decode(body, target)
         else:
-            target[:] = body
+            target[:] = body.data
     except ValueError as error:
         raise read.damaged(f"holds a member that its manifest does not describe ({error})") from None
     return True
@@ -82,5 +82,5 @@ def check_in_place(read: Read, end: int) -> None:
     if end < read.stop:
         raise read.cut_short()
     for part in read.parts:
-        if xxh3_64_intdigest(part[3]) != part[2]:  # type: ignore[arg-type]
+        if xxh3_64_intdigest(part[3]) != part[2]:
             raise read.mismatch(part)

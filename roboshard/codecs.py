@@ -24,7 +24,7 @@ class FrameCodec(Protocol):
     def encode(self, picture: Pixels) -> tuple[bytes, bytes | memoryview]:
         """A contiguous (H, W, 3) picture as a member's two parts: a head, and the body that the index points at."""
 
-    def decode(self, body: Pixels, pixels: Pixels) -> None:
+    def decode(self, body: Pixels, pixels: memoryview) -> None:
         """Fill `pixels`, (H * W * 3,), from a body's bytes. Raises ValueError if they hold something else."""
 
 
@@ -35,8 +35,8 @@ class _Raw:
         # The header fills a tar block, so the pixels start on a sector and a device can write them into a batch.
         return npy.header(picture.dtype, picture.shape, tar.BLOCK), picture.data.cast("B")
 
-    def decode(self, body: Pixels, pixels: Pixels) -> None:
-        pixels[:] = body
+    def decode(self, body: Pixels, pixels: memoryview) -> None:
+        pixels[:] = body.data
 
 
 class _Zstd:
@@ -50,12 +50,12 @@ class _Zstd:
     def encode(self, picture: Pixels) -> tuple[bytes, bytes]:
         return b"", self._zstd.encode(npy.dumps(picture))
 
-    def decode(self, body: Pixels, pixels: Pixels) -> None:
+    def decode(self, body: Pixels, pixels: memoryview) -> None:
         try:
             member = self._zstd.decode(body)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
-        pixels[:] = np.frombuffer(member, np.uint8, offset=npy.data_offset(member))
+        pixels[:] = np.frombuffer(member, np.uint8, offset=npy.data_offset(member)).data
 
 
 class _Jpeg:
@@ -67,7 +67,7 @@ class _Jpeg:
         # Source video is nearly always 4:2:0 already, and 4:4:4 takes half as long again to decode.
         return b"", simplejpeg.encode_jpeg(picture, quality=JPEG_QUALITY, colorsubsampling="420")
 
-    def decode(self, body: Pixels, pixels: Pixels) -> None:
+    def decode(self, body: Pixels, pixels: memoryview) -> None:
         if simplejpeg.decode_jpeg(body, buffer=pixels).size != len(pixels):
             raise ValueError("the picture has another size")
 

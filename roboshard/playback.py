@@ -87,7 +87,7 @@ class Playback:
     def _decode(self, codec: FrameCodec, body: bytes, camera: Camera) -> Pixels:
         picture = np.empty((camera.height, camera.width, 3), np.uint8)
         try:
-            codec.decode(np.frombuffer(body, np.uint8), picture.reshape(-1))
+            codec.decode(np.frombuffer(body, np.uint8), picture.reshape(-1).data)
         except ValueError as error:
             raise DamagedError(f"A picture of {self.version} cannot be decoded: {error}.") from None
         if self.version.manifest.codec != "jpeg":

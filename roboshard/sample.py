@@ -44,9 +44,12 @@ class NumbersLayout:
         for name, (dtype, shape) in arrays.items():
             head, size = len(npy.header(dtype, shape)), math.prod(shape) * dtype.itemsize
             start = offset + tar.BLOCK + head
-            self._fields[name] = (slice(start, start + size), dtype, shape)
+            self._fields[name] = (start, dtype, shape)
             offset += tar.member_size(head + size)
         self.json_offset = offset + tar.BLOCK
+        formats = [(dtype, shape) for _, dtype, shape in self._fields.values()]
+        offsets = [start for start, _, _ in self._fields.values()]
+        self._record = np.dtype({"names": list(self._fields), "formats": formats, "offsets": offsets})
 
     def pack(self, key: str, arrays: Mapping[str, Array], description: bytes) -> bytes:
         members = [tar.member(f"{key}.{name}.npy", npy.dumps(arrays[name])) for name in self._fields]
@@ -54,10 +57,12 @@ class NumbersLayout:
 
     def unpack(self, ranges: Array) -> dict[str, Array]:
         """Views (N, ...) of each array, in uint8 rows that each start with one sample's range."""
-        return {
-            name: ranges[:, place].view(dtype).reshape(len(ranges), *shape)
-            for name, (place, dtype, shape) in self._fields.items()
-        }
+        records = np.ndarray(len(ranges), self._record, ranges, strides=ranges.strides[:1])
+        return {name: records[name] for name in self._fields}
+
+    def blank(self, count: int) -> dict[str, Array]:
+        """Zeros in the shapes that `unpack` gives."""
+        return {name: np.zeros((count, *shape), dtype) for name, (_, dtype, shape) in self._fields.items()}
 
     def instructions(self, ranges: Array, lengths: list[int]) -> list[str]:
         flat, width = ranges.data.cast("B"), ranges.shape[1]
