@@ -120,6 +120,16 @@ def test_a_mixture_pads_masks_and_keeps_each_datasets_statistics(arm, rover):
     assert (data["state"].shape[1], data["action"].shape[1]) == (4, 7)
 
 
+@pytest.mark.parametrize(("batch_size", "num_workers", "direct_io"), [(1, 2, False), (7, 3, True), (200, 2, False)])
+def test_a_sample_is_the_same_whichever_others_it_is_planned_with(arm, rover, batch_size, num_workers, direct_io):
+    """The epoch is several of a helper's largest plans long, and many small batches lack the rarer dataset."""
+    options = {"shuffle": True, "history": 3, "samples_per_epoch": 1400}
+    data = read_all({arm: 9, rover: 1}, batch_size, num_workers=num_workers, direct_io=direct_io, **options)
+    assert_same(data, read_all({arm: 9, rover: 1}, 1400, **options))
+    for dataset, pictures, action in zip(data["dataset_index"], data["image"], data["raw_action"], strict=True):
+        assert shown_in(pictures[2 if dataset else 0]) == (action[0], 0)
+
+
 def test_a_mixtures_defaults_and_its_validation_pass(arm, rover):
     with ShardLoader({arm: 1, rover: 9}, 8) as loader:
         assert (loader.cameras, loader.samples, loader.refs) == (
