@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from loaders.direct import DEPTH, ReadQueue, Transfer
+from loaders.mapped import MappedShards
 from loaders.pages import huge_buffer
 from loaders.reads import MAX_GAP, SECTOR, Bytes, Read, check_in_place, deliver
 from roboshard.errors import RoboshardError, StorageError
@@ -38,11 +39,11 @@ class _OwnThings(threading.local):
 class DiskReader:
     """Safe for several threads. It keeps up to `most_open` shards open, and opens the others for each batch."""
 
-    def __init__(self, direct: bool, most_open: int, spread: int) -> None:
+    def __init__(self, direct: bool, most_open: int, spread: int, maps: MappedShards | None) -> None:
         """`spread` is the number of threads that share a batch even when nothing waits for the device."""
         self._direct = direct and bool(_O_DIRECT)
         self._can_queue = self._by_sector = self._direct
-        self._most_open, self._spread = most_open, spread
+        self._most_open, self._spread, self._maps = most_open, spread, None if self._direct else maps
         self._open: dict[tuple[str, str], int] = {}
         self._own = _OwnThings()
         self._gap = memoryview(bytearray(MAX_GAP))
@@ -52,10 +53,11 @@ class DiskReader:
         # Copying from the page cache is fastest with few threads, and waiting for a device with many.
         ready = self._can_queue or (not self._direct and self._cached(reads[0]) and self._cached(reads[-1]))
         ways = min(self._spread if ready else _THREADS, len(reads))
+        maps = self._maps if ready else None
         if ways == 1:
-            self._read_some(reads)
+            self._read_some(reads, maps)
             return
-        futures = [self._pool.submit(self._read_some, reads[way::ways]) for way in range(ways)]
+        futures = [self._pool.submit(self._read_some, reads[way::ways], maps) for way in range(ways)]
         wait(futures)  # for all, even after a failure: the batch's memory is about to be used again
         for future in futures:
             future.result()
@@ -67,7 +69,7 @@ class DiskReader:
         except (OSError, AttributeError, NotImplementedError):
             return False
 
-    def _read_some(self, reads: Sequence[Read]) -> None:
+    def _read_some(self, reads: Sequence[Read], maps: MappedShards | None) -> None:
         for first in range(0, len(reads), DEPTH):
             group = reads[first : first + DEPTH]
             with contextlib.ExitStack() as stack:
@@ -79,7 +81,8 @@ class DiskReader:
                         opened = opened[self._read_queued(queue, opened) :]
                 for descriptor, read in opened:
                     try:
-                        self._read_one(descriptor, read)
+                        if read.compressed or not maps or not maps.copy(descriptor, read):
+                            self._read_one(descriptor, read)
                     except OSError as error:
                         raise _failure(read, error) from None
 

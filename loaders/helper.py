@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from loaders.assemble import Batch, Plan, Request
+from loaders.mapped import MappedShards
 from loaders.mixture import Mixture
 from loaders.options import ReadOptions
 from loaders.pages import SharedSlots
@@ -101,7 +102,7 @@ def _answer_requests(requests: Connection, replies: Connection, arena: int) -> N
     reader: BatchReader | Exception
     try:
         setup.mixture.fetch_tables()
-        reader = BatchReader(setup.mixture, setup.options, setup.spread)
+        reader = BatchReader(setup.mixture, setup.options, setup.spread, MappedShards())
     except Exception as error:
         reader = error
 

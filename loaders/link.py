@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
 import weakref
@@ -47,7 +48,11 @@ class Link:
 
     def _died(self) -> RoboshardError:
         self.close()
-        return RoboshardError(f"A helper process of the loader ended with status {self._process.returncode}.")
+        status = self._process.returncode
+        hint = " A file that it had mapped could not be read; `roboshard verify` lists all damage."
+        return RoboshardError(
+            f"A helper process of the loader ended with status {status}.{hint if status == -signal.SIGBUS else ''}"
+        )
 
     def ask(self, slot: int, requests: Sequence[Request]) -> None:
         """Have a slot filled with the next batch: the first of these requests, or else of those left from before."""

@@ -5,6 +5,7 @@ import resource
 from loaders.assemble import Assembly, Batch, Plan
 from loaders.cache import RangeCache
 from loaders.disk import DiskReader
+from loaders.mapped import MappedShards
 from loaders.mixture import Mixture
 from loaders.options import ReadOptions
 from loaders.reads import Bytes
@@ -27,10 +28,12 @@ def wants_direct_io(mixture: Mixture, options: ReadOptions) -> bool:
 class BatchReader:
     """Safe for several threads."""
 
-    def __init__(self, mixture: Mixture, options: ReadOptions, spread: int = 1) -> None:
+    def __init__(
+        self, mixture: Mixture, options: ReadOptions, spread: int = 1, maps: MappedShards | None = None
+    ) -> None:
         self._direct = wants_direct_io(mixture, options)
         most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self._disk = DiskReader(self._direct, most_open, spread)
+        self._disk = DiskReader(self._direct, most_open, spread, maps)
         self.close = self._disk.close
         if is_remote(mixture):
             from loaders.network import NetworkReader  # obstore and asyncio would slow every local start

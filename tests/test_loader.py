@@ -181,6 +181,35 @@ def test_a_damaged_sample_names_its_shard(arm, store, direct_io, damage):
         assert sorted(rows + rows_of(loader)) == list(range(91))
 
 
+def mapped_shards():
+    return {part.path for helper in helpers() for part in helper.memory_maps() if part.path.endswith(".tar")}
+
+
+@pytest.mark.parametrize("damage", ["picture", "cut"])
+def test_shards_that_are_read_again_are_mapped_and_still_checked(arm, store, damage):
+    shutil.copytree(arm.store, store)
+    entry = open_version(store).index.span(40, 41)[0]
+    path = shard_paths(store)[entry["shard"]]
+    with path.open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError:
+            pytest.skip("this file system does not tell what is cached, so nothing is mapped")
+    with ShardLoader(store, 4, split="all", shuffle=False, num_workers=1) as loader:
+        first = joined(loader)
+        assert str(path) not in mapped_shards()
+        for _ in range(3):
+            assert_same(joined(loader), first)
+        assert str(path) in mapped_shards()
+        if damage == "cut":
+            os.truncate(path, entry["offset"][1])
+        else:
+            with path.open("r+b") as file:
+                os.pwrite(file.fileno(), b"other bytes", entry["offset"][1] + 645)
+        with pytest.raises(DamagedError, match=f"{path.name} is {'cut short' if damage == 'cut' else 'damaged'}"):
+            joined(loader)
+
+
 def test_damage_to_any_other_file_that_is_read_is_caught(arm, store):
     shutil.copytree(arm.store, store)
     manifest = open_version(store).manifest
