@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 
 import webdataset
 from torch.utils.data import DataLoader
@@ -19,12 +19,12 @@ from loaders.pages import huge_buffer
 BATCH = 32
 
 
-def read_through(paths, buffer):
-    """Read files from start to end with O_DIRECT."""
-    total = 0
+def read_through(paths, buffers):
+    """Read files from start to end with O_DIRECT, into each buffer in turn."""
+    total, turns = 0, cycle(buffers)
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-        while count := os.readv(descriptor, [buffer]):
+        while count := os.readv(descriptor, [buffer := next(turns)]):
             total += count
             if count < len(buffer):
                 break
@@ -35,15 +35,16 @@ def read_through(paths, buffer):
 def cold():
     data = two_cameras()
     evict(data.shards)
-    sizes = (1 << 20, 4 << 20, 16 << 20)
+    sizes, held = (1 << 20, 4 << 20, 16 << 20), 48 << 20  # the five batches that the loader has in use
     kinds = {
-        "ordinary memory, as `dd` does": [mmap.mmap(-1, size) for size in sizes],
-        "one reused huge-page buffer": [huge_buffer(size)[:size] for size in sizes],
+        "ordinary memory, as `dd` does": [[mmap.mmap(-1, size)] for size in sizes],
+        "as many huge pages as the loader fills": [huge_buffer(held)[:held].reshape(-1, size) for size in sizes],
+        "one reused huge-page buffer": [[huge_buffer(size)[:size]] for size in sizes],
     }
-    for kind, buffers in kinds.items():
+    for kind, choices in kinds.items():
         with ShardLoader(data.ref, BATCH, direct_io=True) as loader:
             epochs(loader)
-            ways = [partial(rate, partial(read_through, data.shards, buffer)) for buffer in buffers]
+            ways = [partial(rate, partial(read_through, data.shards, buffers)) for buffers in choices]
             ours, *theirs = in_turns(5, partial(rate, partial(epochs, loader)), *ways)
         speed = ours * data.sample_bytes
         yield Result(
