@@ -5,14 +5,14 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
-from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
 from loaders.assemble import Batch, Request, pictures
+from loaders.dealer import Dealer
 from loaders.helper import Setup
 from loaders.link import Link
 from loaders.mixture import Mixture
@@ -23,7 +23,6 @@ from loaders.reads import Bytes
 from roboshard.machine import cores
 
 Label = TypeVar("Label")
-_Dealt = tuple[Label, Link, list[Request]]
 
 _MEMORY = 256 << 20  # for batches that are read ahead, unless two are more
 _MOST_AHEAD = 64
@@ -31,11 +30,6 @@ _GROUP = 8  # batches that are read ahead for a caller that does work with each
 _MOST_LENT = 4  # batches that a caller can hold before it gets copies
 _A_STEP = 0.005  # seconds; a caller that keeps a batch for longer is doing work with it
 _SMALL_BATCH = 1024  # its requests fit in a socket's buffer, so a helper can leave them there while it answers
-
-
-def _planned_samples(mixture: Mixture) -> int:
-    """How many a helper plans at once: enough to hide what a plan costs, and few enough to keep it small."""
-    return min(1024 // (1 + mixture.history), (1 << 20) // (mixture.views[0].chunk * mixture.action_dim))
 
 
 class Prefetcher:
@@ -69,8 +63,7 @@ class Prefetcher:
         with open(anonymous_file(len(self._free) * self._slot_bytes), "rb") as arena:
             self._arena = mmap.mmap(arena.fileno(), 0)
             self._links = [Link(setup, arena.fileno()) for _ in range(helpers)]
-        # The first plans are for one batch, so that on a cold index it waits for no other's pages.
-        self._planned, self._most_planned = 1, max(1, _planned_samples(mixture) // batch_size)
+        self._dealer = Dealer(self._links, mixture, batch_size)
 
     @property
     def usable(self) -> bool:
@@ -95,32 +88,19 @@ class Prefetcher:
         self._free.append(slot)
         return memory.copy()
 
-    def _deal(self, waiting: Iterator[tuple[Label, Request]], links: list[Link]) -> Iterator[_Dealt[Label]]:
-        """Share out the next requests in turns. Each helper's first brings all of its own, to be planned together."""
-        taken = list(islice(waiting, self._planned * len(links)))
-        self._planned = min(2 * self._planned, self._most_planned)
-        for turn, (label, _) in enumerate(taken):
-            own = taken[turn :: len(links)] if turn < len(links) else ()
-            yield label, links[turn % len(links)], [request for _, request in own]
-
     def batches(
         self, requests: Iterable[tuple[Label, Request]], convert: Callable[[Batch], Batch]
     ) -> Generator[tuple[Label, Batch], None, None]:
         """Each request's batch, in order and converted. What an earlier call left unread is thrown away."""
-        waiting = iter(requests)
-        dealt: deque[_Dealt[Label]] = deque()
+        deal = self._dealer.begin(requests)
         labels: deque[Label] = deque()
         ready: deque[tuple[Label, Batch]] = deque()
         away = 0.0
 
         def top_up(at_ease: bool = False) -> None:
             """At ease, one helper does it all: two that start at once may take the trainer's core between them."""
-            while len(labels) < (self._deep if away > _A_STEP else self._ahead):
-                if not dealt:
-                    dealt.extend(self._deal(waiting, self._links[:1] if at_ease else self._links))
-                if not dealt:
-                    break
-                (label, link, news), slot = dealt.popleft(), self._free.pop()
+            while len(labels) < (self._deep if away > _A_STEP else self._ahead) and (turn := deal(at_ease)):
+                (label, link, news), slot = turn, self._free.pop()
                 labels.append(label)
                 self._asked.append((link, slot))
                 link.ask(slot, news)

@@ -1,5 +1,8 @@
 """Mixtures, and views that need no rebuild."""
 
+import copy
+import time
+
 import numpy as np
 import pytest
 
@@ -128,6 +131,19 @@ def test_a_sample_is_the_same_whichever_others_it_is_planned_with(arm, rover, ba
     assert_same(data, read_all({arm: 9, rover: 1}, 1400, **options))
     for dataset, pictures, action in zip(data["dataset_index"], data["image"], data["raw_action"], strict=True):
         assert shown_in(pictures[2 if dataset else 0]) == (action[0], 0)
+
+
+def test_batches_are_the_same_when_the_caller_changes_its_pace(arm, rover):
+    """A slow caller is served by one helper and a fast one by all, so plans are dropped half-way and made anew."""
+    options = {"samples_per_epoch": 1200, "num_workers": 2, "framework": "numpy"}
+    with ShardLoader({arm: 9, rover: 1}, 6, **options) as loader:
+        paced = []
+        for step, batch in enumerate(loader):
+            time.sleep(0.008 * (step % 50 < 25))
+            paced.append(copy.deepcopy(batch))
+    with ShardLoader({arm: 9, rover: 1}, 6, **options) as loader:
+        for ours, theirs in zip(paced, loader, strict=True):
+            assert_same(ours, theirs)
 
 
 def test_a_mixtures_defaults_and_its_validation_pass(arm, rover):
