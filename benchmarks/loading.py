@@ -118,11 +118,13 @@ def step():
         epochs(loader)
         stream = (batch for _ in range(100) for batch in loader)
         work, rounds = 100_000, []
-        for _ in range(80):  # short turns, each sized anew to 20 ms, because a shared machine's speed drifts
+        for _ in range(240):  # short turns, each sized anew to 20 ms, because a shared machine's speed drifts
             before = seconds_a_step(range(turn), work)
             fed = seconds_a_step(stream, work)
             rounds.append((fed, (before + seconds_a_step(range(turn), work)) / 2))
             work = round(work * 0.02 / rounds[-1][1])
     fed, alone = (sum(column) / len(column) for column in zip(*rounds[1:], strict=True))
     ours = f"{fed * 1e3:.2f} ms, {BATCH} samples at {data.sample_bytes / 1e3:.0f} kB"
-    yield Result("a pure-Python training step", ours, f"no loader: {alone * 1e3:.2f} ms", fed / alone, at_most=1.03)
+    error = statistics.stdev(a - b for a, b in rounds[1:]) / len(rounds[1:]) ** 0.5
+    theirs = f"no loader: {alone * 1e3:.2f} ms; standard error of the difference: {error * 1e3:.2f} ms"
+    yield Result("a pure-Python training step", ours, theirs, fed / alone, at_most=1.03)

@@ -18,7 +18,9 @@ class Dealer:
         # Enough samples to hide what a plan costs, and few enough to keep it small.
         samples = min(1024 // (1 + mixture.history), (1 << 20) // (mixture.views[0].chunk * mixture.action_dim))
         self._most = max(1, samples // batch_size)
-        self._size = 1  # batches in the next plan; one at first, so that on a cold index it waits for no other's pages
+        # Batches in the next plan. A first plan is for one, which then waits for no other's pages of a cold index.
+        self._size = 1
+        self._helpers = len(links)
 
     def begin(
         self, requests: Iterable[tuple[Label, Request]]
@@ -30,13 +32,11 @@ class Dealer:
         waiting = iter(requests)
         taken: deque[tuple[Label, Request]] = deque()
         turns: deque[tuple[Link, list[Request]]] = deque()  # of the first of those
-        helpers = len(self._links)
 
         def deal(alone: bool) -> tuple[Label, Link, list[Request]] | None:
-            nonlocal helpers
-            if helpers != (wanted := 1 if alone else len(self._links)):
-                # The rest of each plan is lost, so start small, in case the caller keeps changing its mind.
-                helpers, self._size = wanted, min(self._size, 8)
+            if self._helpers != (helpers := 1 if alone else len(self._links)):
+                # The rest of each plan is lost, so start small, in case the caller keeps changing its pace.
+                self._helpers, self._size = helpers, 1
                 turns.clear()
             if not turns:
                 count = self._size * helpers
