@@ -15,11 +15,13 @@ from unittest import mock
 
 import boto3
 import obstore
+import psutil
 
 from benchmarks.datasets import DROID, WORK, built, repeated, two_cameras
 from benchmarks.loading import BATCH, stock_webdataset
 from benchmarks.measure import Result, epochs, in_turns, per_second, rate
 from loaders import ShardLoader
+from roboshard.machine import cores
 from roboshard.storage import open_storage
 from tests.servers import Proxy
 from tests.support import free_port, is_listening, wait_until
@@ -125,6 +127,14 @@ def bare_ranges(data):
     return data.samples
 
 
+def server_seconds(server, work):
+    """The CPU time that the server spends for each thing that `work` counts."""
+    (process,) = (child for child in psutil.Process().children() if child.name() == server.lower())
+    before = sum(process.cpu_times()[:2])
+    count = work()
+    return (sum(process.cpu_times()[:2]) - before) / count
+
+
 def against_download(data, **options):
     with ShardLoader(f"s3://bench/{data.store.name}", BATCH, **options) as loader:
         next(iter(loader))
@@ -141,7 +151,8 @@ def against_peers(server, address, raw):
         next(iter(loader))
         ways = (partial(epochs, loader), partial(download, raw), partial(bare_ranges, raw))
         stock = (stock_webdataset(urls, workers) for workers in (0, 2))
-        ours, whole, bare, *theirs = in_turns(2, *(partial(rate, way) for way in ways), *stock)
+        spent = partial(server_seconds, server, partial(bare_ranges, raw))
+        ours, whole, bare, cost, *theirs = in_turns(2, *(partial(rate, way) for way in ways), spent, *stock)
     for words, speed, target in (
         (f"whole objects: {whole * raw.sample_bytes / 1e6:,.0f} MB/s", whole, 0.75),
         (f"bare ranged reads: {bare:,.0f}/s", bare, None),
@@ -150,6 +161,8 @@ def against_peers(server, address, raw):
         yield Result(
             f"{server}, 30 ms away, raw", per_second(ours, raw.sample_bytes), words, ours / speed, at_least=target
         )
+    most = f"{cost * 1e3:.2f} ms of its CPU a range, so at most {cores() / cost:,.0f}/s"
+    yield Result(f"{server}, if it had all cores to itself", most, "whole objects", cores() / cost / whole)
 
 
 def ranges():
