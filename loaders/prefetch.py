@@ -95,6 +95,9 @@ class Prefetcher:
         deal = self._dealer.begin(requests)
         labels: deque[Label] = deque()
         ready: deque[tuple[Label, Batch]] = deque()
+        # The parts of a round's batches, kept so that they are freed in one go and not one batch after each step.
+        # Not the batches themselves, to which the caller may add what must not outlive a step, such as GPU memory.
+        given: list[object] = []
         away = 0.0
 
         def top_up(at_ease: bool = False) -> None:
@@ -112,6 +115,7 @@ class Prefetcher:
                 self._free.append(slot)
             top_up()
             while labels:
+                given.clear()
                 self._reclaim()
                 # A training step empties the processor's caches, after which this code runs several times as slowly.
                 # So it deals with all the answers that are in, and the next few steps cost next to nothing.
@@ -123,14 +127,16 @@ class Prefetcher:
                         failure = answer
                     else:
                         answer = pictures(self._mixture, len(answer["instruction"]), self._lend(slot)) | answer
-                        ready.append((labels.popleft(), convert(answer)))
+                        answer = convert(answer)
+                        given += (labels[0], *answer.values())
+                        ready.append((labels.popleft(), answer))
                 del answer
                 if not failure:
                     top_up(at_ease=len(ready) >= self._ahead)
-                left, given = time.perf_counter(), max(1, len(ready))
+                left, count = time.perf_counter(), max(1, len(ready))
                 while ready:
                     yield ready.popleft()
-                away = (time.perf_counter() - left) / given
+                away = (time.perf_counter() - left) / count
                 if failure:
                     raise failure
         except GeneratorExit:
