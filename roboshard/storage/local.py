@@ -21,7 +21,11 @@ _WRITEBACK = 16 << 20
 
 
 class _DraftFile(io.FileIO):
-    """Starts the disk on each part as it is written, so that the closing fsync has little left to wait for."""
+    """Starts the disk on each part as it is written, so that the closing fsync has little left to wait for.
+
+    The same advice frees the parts that are done. Their pages are quicker to fill again than new ones, and a build
+    does not push a trainer's data out of the page cache.
+    """
 
     _started = 0
 
@@ -29,7 +33,7 @@ class _DraftFile(io.FileIO):
         count = super().write(data)
         end = self.tell()
         if end - self._started >= _WRITEBACK and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.fileno(), self._started, end - self._started, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
             self._started = end
         return count
 
