@@ -1,15 +1,25 @@
 """Sharing requests out among helpers, in groups that each plans together."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from loaders.assemble import Request
 from loaders.link import Link
 from loaders.mixture import Mixture
 
 Label = TypeVar("Label")
+
+
+class Run(Generic[Label]):
+    """Requests, and how far they have been dealt."""
+
+    def __init__(self, requests: Iterable[tuple[Label, Request]]) -> None:
+        self.requests, self.waiting = requests, iter(requests)
+        self.taken: deque[tuple[Label, Request]] = deque()
+        self.turns: deque[tuple[Link, list[Request]]] = deque()  # of the first of those
+        self.dealt: deque[Label] = deque()  # and not yet answered
 
 
 class Dealer:
@@ -22,29 +32,23 @@ class Dealer:
         self._size = 1
         self._helpers = len(links)
 
-    def begin(
-        self, requests: Iterable[tuple[Label, Request]]
-    ) -> Callable[[bool], tuple[Label, Link, list[Request]] | None]:
-        """A function that gives the next request's label, its helper, and the group that it begins, if it begins one.
+    def deal(self, run: Run[Label], alone: bool) -> tuple[Link, list[Request]] | None:
+        """The helper for a run's next request, and the group that the request begins, if it begins one.
 
-        The helpers take turns, unless the function is told that one is to work alone.
+        The helpers take turns, unless one is to work alone.
         """
-        waiting = iter(requests)
-        taken: deque[tuple[Label, Request]] = deque()
-        turns: deque[tuple[Link, list[Request]]] = deque()  # of the first of those
-
-        def deal(alone: bool) -> tuple[Label, Link, list[Request]] | None:
-            if self._helpers != (helpers := 1 if alone else len(self._links)):
-                # The rest of each plan is lost, so start small, in case the caller keeps changing its pace.
-                self._helpers, self._size = helpers, 1
-                turns.clear()
-            if not turns:
-                count = self._size * helpers
-                self._size = min(2 * self._size, self._most)
-                taken.extend(islice(waiting, max(0, count - len(taken))))
-                group = [request for _, request in islice(taken, count)]
-                for turn in range(len(group)):
-                    turns.append((self._links[turn % helpers], group[turn::helpers] if turn < helpers else []))
-            return (taken.popleft()[0], *turns.popleft()) if turns else None
-
-        return deal
+        if self._helpers != (helpers := 1 if alone else len(self._links)):
+            # The rest of each plan is lost, so start small, in case the caller keeps changing its pace.
+            self._helpers, self._size = helpers, 1
+            run.turns.clear()
+        if not run.turns:
+            count = self._size * helpers
+            run.taken.extend(islice(run.waiting, max(0, count - len(run.taken))))
+            group = [request for _, request in islice(run.taken, count)]
+            if not group:
+                return None
+            self._size = min(2 * self._size, self._most)
+            for turn in range(len(group)):
+                run.turns.append((self._links[turn % helpers], group[turn::helpers] if turn < helpers else []))
+        run.dealt.append(run.taken.popleft()[0])
+        return run.turns.popleft()

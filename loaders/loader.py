@@ -3,20 +3,20 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from loaders import ranks
-from loaders.assemble import Batch, Request
+from loaders.assemble import Batch
 from loaders.delivery import Delivery, OutputOptions
+from loaders.epoch import Epoch
 from loaders.mixture import Mixture, open_mixture
 from loaders.options import OrderOptions, ReadOptions, ViewOptions
 from loaders.order import Order, apportion
 from loaders.permutation import derive_key
 from loaders.reading import Reading
-from loaders.schedule import Schedule, Step
+from loaders.schedule import Schedule
 from roboshard import settings
-from roboshard.chunking import Mask
 from roboshard.errors import ConfigError
 
 STATE_FORMAT = 1
@@ -103,17 +103,12 @@ class ShardLoader(Reading):
             *((self._epoch + 1, 0) if self._begun or self.epoch > self._epoch else (self._epoch, self._position))
         )
         self._begun, turn = True, self._turn
-        key, augment = derive_key(self._key, "augment", self._epoch), self._augment
-
-        def requests() -> Iterator[tuple[tuple[Step, Mask | None], Request]]:
-            for step in self._schedule.steps(self._epoch, self._position):
-                mirrored = augment.mirrored(key, step.positions) if augment else None
-                yield (step, mirrored), Request(step.datasets, step.samples, step.real, mirrored)
-
+        epoch = Epoch(self._schedule, self._augment, self._key, self._epoch, self._position)
+        following = replace(epoch, number=epoch.number + 1, start=0)
         helper = self._helper(self.batch_size, self._schedule.order.run_length)
         try:
-            for (step, mirrored), batch in helper.batches(requests(), self._deliver.tensors):
-                batch = self._deliver(batch, key, step.positions, mirrored)
+            for (step, mirrored), batch in helper.batches(epoch, self._deliver.tensors, following):
+                batch = self._deliver(batch, epoch.augment_key, step.positions, mirrored)
                 self._position = step.end
                 yield batch
                 del batch  # or it would keep its shared memory through the next wait

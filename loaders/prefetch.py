@@ -7,12 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from loaders.assemble import Batch, Request, pictures
-from loaders.dealer import Dealer
+from loaders.dealer import Dealer, Run
 from loaders.helper import Setup
 from loaders.link import Link
 from loaders.mixture import Mixture
@@ -64,6 +64,8 @@ class Prefetcher:
             self._arena = mmap.mmap(arena.fileno(), 0)
             self._links = [Link(setup, arena.fileno()) for _ in range(helpers)]
         self._dealer = Dealer(self._links, mixture, batch_size)
+        self._next: Run[Any] = Run(())  # what the next call is expected to want
+        self._slow_rounds = 0  # in a row
 
     @property
     def usable(self) -> bool:
@@ -88,55 +90,71 @@ class Prefetcher:
         self._free.append(slot)
         return memory.copy()
 
+    @property
+    def _slow(self) -> bool:
+        """Whether the caller works with each batch. One slow round may only mean that it lost its core for a moment."""
+        return self._slow_rounds > 1
+
+    def _top_up(self, run: Run[Any], at_ease: bool) -> None:
+        """At ease, one helper does it all: two that start at once may take the trainer's core between them."""
+        while len(self._asked) < (self._deep if self._slow else self._ahead):
+            turn = self._dealer.deal(run, at_ease) or (at_ease and self._dealer.deal(self._next, at_ease))
+            if not turn:
+                return
+            (link, news), slot = turn, self._free.pop()
+            self._asked.append((link, slot))
+            link.ask(slot, news)
+
+    def _begin(self, requests: Iterable[tuple[Label, Request]], then: Iterable[tuple[Label, Request]]) -> Run[Label]:
+        """Throw away what an earlier call left unread, except for the start of these requests."""
+        run = self._next if self._next.requests == requests else Run(requests)
+        self._next = Run(then)
+        while len(self._asked) > len(run.dealt):
+            link, slot = self._asked.popleft()
+            link.answer(slot)
+            self._free.append(slot)
+        if not run.dealt:
+            self._top_up(run, at_ease=False)
+        return run
+
     def batches(
-        self, requests: Iterable[tuple[Label, Request]], convert: Callable[[Batch], Batch]
+        self,
+        requests: Iterable[tuple[Label, Request]],
+        convert: Callable[[Batch], Batch],
+        then: Iterable[tuple[Label, Request]] = (),
     ) -> Generator[tuple[Label, Batch], None, None]:
-        """Each request's batch, in order and converted. What an earlier call left unread is thrown away."""
-        deal = self._dealer.begin(requests)
-        labels: deque[Label] = deque()
+        """Each request's batch, in order and converted.
+
+        A helper that has time to spare goes on with `then`, which serves the next call if its requests are equal.
+        """
         ready: deque[tuple[Label, Batch]] = deque()
         # The parts of a round's batches, kept so that they are freed in one go and not one batch after each step.
         # Not the batches themselves, to which the caller may add what must not outlive a step, such as GPU memory.
         given: list[object] = []
-        away = 0.0
-
-        def top_up(at_ease: bool = False) -> None:
-            """At ease, one helper does it all: two that start at once may take the trainer's core between them."""
-            while len(labels) < (self._deep if away > _A_STEP else self._ahead) and (turn := deal(at_ease)):
-                (label, link, news), slot = turn, self._free.pop()
-                labels.append(label)
-                self._asked.append((link, slot))
-                link.ask(slot, news)
-
         try:
-            while self._asked:
-                link, slot = self._asked.popleft()
-                link.answer(slot)
-                self._free.append(slot)
-            top_up()
-            while labels:
+            run = self._begin(requests, then)
+            while labels := run.dealt:
                 given.clear()
                 self._reclaim()
                 # A training step empties the processor's caches, after which this code runs several times as slowly.
                 # So it deals with all the answers that are in, and the next few steps cost next to nothing.
                 # A caller that takes batches as fast as they come is better off with few slots in use.
-                failure, most = None, self._at_once if away > _A_STEP else 1
+                failure, most = None, self._at_once if self._slow else 1
                 while labels and not failure and len(ready) < most and (not ready or self._asked[0][0].has_answer()):
                     link, slot = self._asked.popleft()
                     if isinstance(answer := link.answer(slot), Exception):
                         failure = answer
                     else:
-                        answer = pictures(self._mixture, len(answer["instruction"]), self._lend(slot)) | answer
-                        answer = convert(answer)
+                        answer = convert(pictures(self._mixture, len(answer["instruction"]), self._lend(slot)) | answer)
                         given += (labels[0], *answer.values())
                         ready.append((labels.popleft(), answer))
                 del answer
                 if not failure:
-                    top_up(at_ease=len(ready) >= self._ahead)
-                left, count = time.perf_counter(), max(1, len(ready))
+                    self._top_up(run, at_ease=len(ready) >= self._ahead)
+                late = time.perf_counter() + _A_STEP * len(ready)
                 while ready:
                     yield ready.popleft()
-                away = (time.perf_counter() - left) / count
+                self._slow_rounds = self._slow_rounds + 1 if time.perf_counter() > late else 0
                 if failure:
                     raise failure
         except GeneratorExit:

@@ -1,11 +1,13 @@
 """ShardLoader on a local store."""
 
+import copy
 import errno
 import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +16,8 @@ import psutil
 import pytest
 import torch
 
-from loaders import ShardDataset, ShardLoader
+from loaders import Augment, ShardDataset, ShardLoader
+from loaders.link import Link
 from roboshard import ConfigError, DamagedError, RoboshardError, StoreError
 from roboshard.store import open_version
 from tests.recordings import shown_in
@@ -122,6 +125,39 @@ def test_a_loop_that_is_left_early_ends_its_epoch(arm):
         assert rows_of(early) == epochs[3]
 
 
+def slowly(batches):
+    for batch in batches:
+        time.sleep(0.01)
+        yield copy.deepcopy(batch)
+
+
+@pytest.mark.parametrize("taken", [None, 34], ids=["whole", "left early"])
+@pytest.mark.parametrize(("epoch", "position"), [(1, 0), (1, 6), (0, 0), (5, 0)])
+def test_a_slow_callers_next_epoch_is_read_ahead_and_used_only_if_it_is_wanted(
+    arm, monkeypatch, taken, epoch, position
+):
+    augment = Augment(mirror=0.5, mirror_state=[0], mirror_action=[1])
+    options = {"num_workers": 2, "framework": "numpy", "augment": augment}
+    asked, ask = [], Link.ask
+    with ShardLoader(arm, 2, **options) as fresh:
+        state = fresh.state_dict() | {"epoch": epoch, "position": position}
+        fresh.load_state_dict(state)
+        expected = [copy.deepcopy(batch) for batch in fresh]
+
+    monkeypatch.setattr(Link, "ask", lambda *arguments: asked.append(ask(*arguments)))
+    monkeypatch.setattr(Link, "has_answer", lambda _: True)  # as if the helper kept up, however busy the machine is
+    with ShardLoader(arm, 2, **options) as loader:
+        list(slowly(islice(loader, taken)))
+        ahead = len(asked) - len(loader)
+        assert 0 < ahead <= 8
+        loader.load_state_dict(state)
+        asked.clear()
+        monkeypatch.setattr("loaders.prefetch._A_STEP", 60)  # so that the epoch after this one is not begun
+        for ours, theirs in zip(loader, expected, strict=True):
+            assert_same(ours, theirs)
+        assert len(asked) == len(expected) - ahead * ((epoch, position) == (1, 0))
+
+
 def test_a_state_counts_what_was_delivered_and_not_what_was_read_ahead(arm):
     with ShardLoader(arm, 8) as loader, ShardLoader(arm, 3) as resumed:
         rows_of(loader)
@@ -206,6 +242,7 @@ def test_shards_that_are_read_again_are_mapped_and_still_checked(arm, store, dam
         else:
             with path.open("r+b") as file:
                 os.pwrite(file.fileno(), b"other bytes", entry["offset"][1] + 645)
+        loader.set_epoch(9)  # of which nothing can have been read ahead
         with pytest.raises(DamagedError, match=f"{path.name} is {'cut short' if damage == 'cut' else 'damaged'}"):
             joined(loader)
 
