@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 
 from pipeline.sources.base import BadEpisode
 from pipeline.sources.files import SourceFile
+from pipeline.sources.parquet_size import size_past
 from roboshard.chunking import Ints
 from roboshard.manifest import MAX_WIDTH
 from roboshard.npy import Array
@@ -18,29 +20,27 @@ from roboshard.storage import FileInfo, Storage
 MAX_DECODED_BYTES = 4 << 30  # of the columns that are read from one file, pictures aside
 
 
+class Parquet(pq.ParquetFile):  # type: ignore[misc]
+    def __init__(self, stream: SourceFile, **options: Any) -> None:
+        super().__init__(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True, **options)
+        self.stream = stream
+
+
 @contextlib.contextmanager
 def open_parquet(storage: Storage, file: FileInfo) -> Iterator[Any]:
     # pyarrow reports damaged pages as OSError. SourceFile knows whether a read really failed.
     errors = (pa.ArrowException, OSError, UnicodeDecodeError)
     with SourceFile(storage, file) as stream, stream.decoding("unreadable parquet", *errors):
-        yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-
-
-def _chunks(parquet: Any, names: Iterable[str]) -> Iterator[Any]:
-    """What the footer says of these columns, in each row group."""
-    prefixes, metadata = tuple(f"{name}." for name in names), parquet.metadata
-    leaves = [at for at in range(metadata.num_columns) if f"{parquet.schema.column(at).path}.".startswith(prefixes)]
-    return (group.column(leaf) for group in map(metadata.row_group, range(metadata.num_row_groups)) for leaf in leaves)
+        yield Parquet(stream)
 
 
 def read_columns(parquet: Any, names: Iterable[str], file: FileInfo, limit: int = MAX_DECODED_BYTES) -> Any:
     """A table of those of the columns that the file has."""
     present = set(parquet.schema_arrow.names)
     wanted = [name for name in dict.fromkeys(names) if name in present]
-    # A run of equal values takes no room in the file, so they are counted too.
-    size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in _chunks(parquet, wanted))
-    if size > limit:
-        raise BadEpisode("file too large", f"{file.path} would decode to {size:,} bytes, and the limit is {limit:,}")
+    if size := size_past(limit, parquet, wanted, partial(Parquet, parquet.stream, metadata=parquet.metadata)):
+        found = f"{file.path} would decode to {size:,} bytes or more"
+        raise BadEpisode("file too large", f"{found}, and the limit is {limit:,}")
     # A name is also taken as a prefix, so "action" brings "action.x" along.
     return parquet.read(columns=wanted, use_threads=False, use_pandas_metadata=False).select(wanted)
 
