@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import zarr
 
+from pipeline.sources.replay_buffer import INSTRUCTION
 from roboshard import SourceError
 from roboshard.store import open_version
 from tests.recordings import luma, shown
@@ -25,6 +26,9 @@ def test_an_export_is_a_replay_buffer_and_builds_the_same_shards(run, recording,
     ours, theirs = (open_version(ref).manifest for ref in (built, again))
     assert (ours.shards, ours.tracks, ours.fps) == (theirs.shards, theirs.tracks, theirs.fps)
     assert "is not empty" in run("export", built, folder, "--format", "zarr")[2]
+    zarr.open_array(folder / f"data/{INSTRUCTION}")[10] = 99
+    with pytest.raises(SourceError, match="names a text that"):
+        build(folder, tmp_path / "unknown")
 
 
 def replay_buffer(folder, version=2, change=lambda pictures: pictures):

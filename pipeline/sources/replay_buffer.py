@@ -175,10 +175,10 @@ class ReplayBufferSource:
 
     def _column(self, name: str, start: int, stop: int) -> Array:
         if name == "instruction" and name not in self._arrays:
-            numbers, texts = self._column(INSTRUCTION, start, stop)[:, 0], np.array(self._own.instructions, object)
-            if not np.isin(numbers, np.arange(len(texts))).all():
+            numbers, texts = self._column(INSTRUCTION, start, stop)[:, 0], self._own.instructions
+            if not ((numbers >= 0) & (numbers < len(texts)) & (numbers == np.floor(numbers))).all():
                 raise BadEpisode("unknown task", f"data/{INSTRUCTION} names a text that .zattrs does not list")
-            return np.asarray(texts[numbers.astype(np.int64)])
+            return np.array([texts[int(number)] for number in numbers.tolist()], object)
         if (width := math.prod(self._arrays[name].shape[1:])) > MAX_WIDTH:
             raise BadEpisode("vector too wide", f"data/{name} has {width:,} values a step; the limit is {MAX_WIDTH}")
         return self._arrays[name].read(start, stop).reshape(stop - start, width)
