@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import random
 import statistics
 import time
 from functools import partial
@@ -14,6 +15,7 @@ from benchmarks import peers as peer_environment
 from benchmarks.datasets import DROID, WORK, built, two_cameras
 from benchmarks.measure import Result, epochs, evict, in_turns, per_second, rate
 from loaders import ShardLoader
+from loaders.direct import DEPTH, ReadQueue
 from loaders.pages import huge_buffer
 
 BATCH = 32
@@ -32,6 +34,21 @@ def read_through(paths, buffers):
     return total
 
 
+def read_at_random(queue, paths, buffers):
+    """Read files with O_DIRECT in shuffled pieces, a buffer each and as many at once as there are buffers."""
+    size, total = buffers.shape[1], 0
+    sizes = {os.open(path, os.O_RDONLY | os.O_DIRECT): path.stat().st_size for path in paths}
+    pieces = [(descriptor, start) for descriptor, end in sizes.items() for start in range(0, end, size)]
+    random.Random(0).shuffle(pieces)
+    targets = [[buffer.ctypes.data, size] for buffer in buffers]
+    for first in range(0, len(pieces), len(targets)):
+        transfers = [(*piece, target) for piece, target in zip(pieces[first:], targets, strict=False)]
+        total += sum(count for _, count in queue.run(transfers))
+    for descriptor in sizes:
+        os.close(descriptor)
+    return total
+
+
 def cold():
     data = two_cameras()
     evict(data.shards)
@@ -41,18 +58,22 @@ def cold():
         "as many huge pages as the loader fills": [huge_buffer(held)[:held].reshape(-1, size) for size in sizes],
         "one reused huge-page buffer": [[huge_buffer(size)[:size]] for size in sizes],
     }
-    for kind, choices in kinds.items():
+    rows = [(f"sequential O_DIRECT into {kind}", read_through, choices, 0.85) for kind, choices in kinds.items()]
+    piece = int(data.sample_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    pieces = huge_buffer(DEPTH * piece)[: DEPTH * piece].reshape(DEPTH, piece)
+    rows.append(("bare random reads of a sample's size", partial(read_at_random, ReadQueue()), [pieces], None))
+    for words, read, choices, target in rows:
         with ShardLoader(data.ref, BATCH, direct_io=True) as loader:
             epochs(loader)
-            ways = [partial(rate, partial(read_through, data.shards, buffers)) for buffers in choices]
+            ways = [partial(rate, partial(read, data.shards, buffers)) for buffers in choices]
             ours, *theirs = in_turns(5, partial(rate, partial(epochs, loader)), *ways)
         speed = ours * data.sample_bytes
         yield Result(
             f"cold, shuffled, O_DIRECT, {data.bytes / 1e9:.1f} GB",
             f"{per_second(ours, data.sample_bytes)}, {speed / 1e9:.2f} GB/s",
-            f"sequential O_DIRECT into {kind}: {max(theirs) / 1e9:.2f} GB/s",
+            f"{words}: {max(theirs) / 1e9:.2f} GB/s",
             speed / max(theirs),
-            at_least=0.85,
+            at_least=target,
         )
 
 
