@@ -12,10 +12,11 @@ _ROWS = 16  # that are decoded at a time, where a text may be stored as a change
 def size_past(limit: int, parquet: Any, names: Iterable[str], reopen: Callable[..., Any]) -> int | None:
     """A size over the limit that these columns reach, if they do. `reopen` gives the file with other options."""
     prefixes, metadata = tuple(f"{name}." for name in names), parquet.metadata
-    leaves = {at: parquet.schema.column(at) for at in range(metadata.num_columns)}
     size, texts = 0, []
-    for at, leaf in leaves.items():
-        for group in range(metadata.num_row_groups if f"{leaf.path}.".startswith(prefixes) else 0):
+    for at, leaf in enumerate(map(parquet.schema.column, range(metadata.num_columns))):
+        if not f"{leaf.path}.".startswith(prefixes):
+            continue
+        for group in range(metadata.num_row_groups):
             chunk = metadata.row_group(group).column(at)
             # A run of equal values takes no room in the file, so they are counted too.
             size += max(chunk.total_uncompressed_size, max(8, leaf.length) * chunk.num_values)
