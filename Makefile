@@ -4,7 +4,7 @@ PYTEST_FLAGS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 SOURCES := roboshard pipeline loaders train jobs tests benchmarks examples
 
-.PHONY: install demo test test-fast test-oldest test-peers lint bench peers gpu-check
+.PHONY: install demo test test-fast test-oldest test-peers lint bench peers azurite gpu-check
 
 install: .venv/installed
 
@@ -48,6 +48,13 @@ peers: .venv-peers/installed
 
 .venv-peers/installed: benchmarks/peers/install
 	benchmarks/peers/install .venv-peers
+	touch $@
+
+# Microsoft's stand-in for Azure's storage, which the tests of az:// run against.
+azurite: .azurite/installed
+
+.azurite/installed:
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .azurite azurite@3.35.0
 	touch $@
 
 # It installs nothing, so that it runs with no network, in .venv or else in the environment that is active.

@@ -1,4 +1,4 @@
-# Shards DROID on a cluster of its own. See docs/ray.md for the image.
+# Shards DROID on a cluster of its own. The image is that of jobs/Dockerfile.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -8,6 +8,9 @@ spec:
   backoffLimit: 3 # a new attempt goes on from the shards that are finished
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: "2.61.0" # the image's
+    authOptions:
+      mode: token # Ray does not start without one; KubeRay 1.6 or newer makes it
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # the head runs the driver alone

@@ -204,7 +204,9 @@ class ReadOptions:
     direct_io: bool | None = flagged(None, boolean, "true|false", "bypass the page cache; default: for large data")
     in_flight: int = flagged(256, integer(1, 4096), "256", "requests at a time")
     deadline: float | None = flagged(None, real(0.001), "120", "seconds for which a request is retried")
-    cache_dir: str | None = flagged(None, settings.text, "DIR", "keep what is read from an object store here")
+    cache_dir: str | None = flagged(
+        None, settings.optional_folder, "DIR", "keep what is read from an object store here"
+    )
     cache_limit: int | None = flagged(None, byte_count, "200GB", "the most that the cache holds")
 
     def __post_init__(self) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from roboshard.cli.progress import Reporting, format_bytes
 from roboshard.config import settings
-from roboshard.config.yaml_file import read_flags
+from roboshard.disk import temporary_file
 from roboshard.errors import ConfigError
 from roboshard.pipeline import inventory
 from roboshard.pipeline.appending import Append
@@ -19,6 +18,7 @@ from roboshard.pipeline.context import Context
 from roboshard.pipeline.destination import Destination, leaked, refuse_leak
 from roboshard.pipeline.executors import Executor, open_executor
 from roboshard.pipeline.executors.base import attempt
+from roboshard.pipeline.faults import SkimmedFaults
 from roboshard.pipeline.finalize import finalize
 from roboshard.pipeline.outcome import Built, Estimate
 from roboshard.pipeline.plan.planner import Plan, make_plan
@@ -30,8 +30,10 @@ from roboshard.pipeline.sources.stored import StoredSource
 from roboshard.pipeline.spool import Spool
 from roboshard.pipeline.write.estimate import estimate
 from roboshard.pipeline.write.sharding import Sharder, Written
-from roboshard.store import LATEST, Store, load_version
+from roboshard.store import LATEST, Store, load_version, scans
+from roboshard.store.episode_ranges import Ranges
 from roboshard.store.marks import Marks
+from roboshard.yaml_file import read_flags
 
 if TYPE_CHECKING:
     from roboshard.pipeline.latents.layer import LayerBuilder
@@ -99,19 +101,33 @@ def run_build(source: Source, store: str, recipe: Recipe, executor: Executor, pr
         _check_access(context, destination)
         inventory.warn_of_pictures(context.inventory)
 
-        found = scan(context)
-        context = found.context
-        inventory.summarize(context.inventory, context.schema)
+        while True:
+            try:
+                return _run_stages(context, destination, layer, store)
+            except SkimmedFaults as faults:
+                _log.info("Planning again, since episodes %s cannot be read.", Ranges.of(faults.episodes))
+                context = replace(context, read_whole=faults.episodes.union(context.read_whole or ()))
 
-        plan = make_plan(context, found.kept, found.faults, destination.pinned)
-        _check_plan(context, destination, plan, layer)
-        if recipe.dry_run:
-            return _estimate(context, plan, layer)
-        _check_marks(context, destination, plan)
 
-        written = _write(context, destination, plan, layer)
+def _run_stages(
+    context: Context, destination: Destination, layer: "LayerBuilder | None", store: str
+) -> Built | Estimate:
+    found = scan(context)
+    context = found.context
+    inventory.summarize(context.inventory, context.schema)
 
-        id = finalize(context, destination, written)
+    plan = make_plan(context, found.kept, found.faults, destination.pinned)
+    _check_plan(context, destination, plan, layer)
+    if context.recipe.dry_run:
+        return _estimate(context, plan, layer)
+    _check_marks(context, destination, plan)
+
+    written = _write(context, destination, plan, layer)
+
+    id = finalize(context, destination, written)
+    # What was saved of the source holds its neighbours too, and an episode that is left out must leave no trace.
+    is_whole = len(written.plan.episodes) == found.listed
+    scans.keep_only(destination.storage, found.saved if is_whole else ())
     return _report(store, id, written)
 
 
@@ -139,8 +155,9 @@ def _open_context(
     schema = resolve(recipe, description)
     if not recipe.dry_run:
         destination.storage.sweep()  # before the spool needs room
-    with tempfile.TemporaryFile() if recipe.dry_run else destination.storage.scratch() as file:
-        yield Context(source, description, recipe, schema, executor, Spool(file), progress)
+    with temporary_file() if recipe.dry_run else destination.storage.scratch() as file:
+        saved_in = None if recipe.dry_run else destination.storage
+        yield Context(source, description, recipe, schema, executor, Spool(file), progress, saved_in, frozenset())
 
 
 def _open_layer(context: Context) -> "LayerBuilder | None":

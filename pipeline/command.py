@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from roboshard import cli
 from roboshard.config.training import is_training_config
-from roboshard.config.yaml_file import read_yaml
 from roboshard.errors import RoboshardError
 from roboshard.pipeline.build import build
 from roboshard.pipeline.from_config import build_datasets
 from roboshard.pipeline.outcome import Built, Estimate
 from roboshard.pipeline.recipe import Recipe
+from roboshard.yaml_file import read_yaml
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:

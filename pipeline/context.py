@@ -9,6 +9,7 @@ from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.schema import Schema
 from roboshard.pipeline.sources import Description, Source
 from roboshard.pipeline.spool import Spool
+from roboshard.store.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Context:
     executor: Executor
     spool: Spool  # holds the episodes' numbers between the stages
     progress: Reporting
+    saved_in: Storage | None = None  # the store that keeps what the first pass reads of a remote source
+    read_whole: frozenset[int] | None = None  # the episodes that it must not skim; None for all
+
+    def may_skim(self, episode: int) -> bool:
+        return self.read_whole is not None and episode not in self.read_whole
 
     @property
     def inventory(self) -> tuple[Item, ...]:

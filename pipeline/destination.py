@@ -50,6 +50,7 @@ class Destination:
         """What keeps a gc away. It is taken at the first call, so that a refused build leaves no folder."""
         if self._lease is None:
             self._lease = self._exits.enter_context(Lease(self.storage, "write"))
+            self._lease.sweep()
             self._exits.callback(self._lease.sweep)
         return self._lease
 

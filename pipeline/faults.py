@@ -17,6 +17,16 @@ Ends = tuple[int, Any, int]  # an episode's number, footage and last step
 _LISTED = 20  # episodes with one reason
 
 
+class SkimmedFaults(Exception):
+    """These episodes were planned from a skim, and have turned out bad.
+
+    Read whole they might never have been planned, and the id must not depend on where the source lies.
+    """
+
+    def __init__(self, episodes: frozenset[int]) -> None:
+        self.episodes = episodes
+
+
 def worst_first(faults: Mapping[int, BadEpisode]) -> list[tuple[int, BadEpisode]]:
     return sorted(faults.items(), key=lambda item: (-item[1].extent, item[0]))
 

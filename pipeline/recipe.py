@@ -23,6 +23,7 @@ _NEEDS = {
     "latents": "vae",
     "depth_unit": "depth",
     **dict.fromkeys(("vae", "latent_size", "latent_cameras", "latent_tiling", "text_encoder", "no_frames"), "latents"),
+    "gpus": "latents",
     "latent_stride": "latents clip",
     **dict.fromkeys(("max_frames", "poses", "intrinsics"), "latents episode"),
     "prompt": "text_encoder",
@@ -106,6 +107,7 @@ class Recipe:
     tag: str | None = flagged(None, _tag, "latest", "the tag to point at the new version")
     dry_run: bool = flagged(False, settings.boolean, None, "estimate size and time, and write nothing")
     workers: int | None = flagged(None, settings.integer(1, 100_000), "N", "tasks at a time; default: one a core")
+    gpus: int | None = flagged(None, settings.integer(1, 10_000), "N", "for latents; a Ray cluster is asked for them")
     ray: str | None = flagged(None, settings.text, "ADDRESS", "run on this Ray cluster; auto finds a running one")
 
     @property

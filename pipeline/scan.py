@@ -1,6 +1,5 @@
 """A build's first stage: choose the episodes, have workers read and check their numbers, and gather the results."""
 
-import contextlib
 import logging
 import sys
 from collections import Counter, defaultdict
@@ -14,18 +13,15 @@ import numpy as np
 from roboshard.cli.progress import Progress
 from roboshard.config.settings import flag
 from roboshard.errors import ConfigError
-from roboshard.format.manifest import MAX_WIDTH
-from roboshard.format.npy import Array
-from roboshard.format.sample import MAX_INSTRUCTION
-from roboshard.pipeline import last_step, outliers
+from roboshard.pipeline import outliers
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.executors.base import attempt
 from roboshard.pipeline.faults import Ends, Faults, refusal, spot_check_all
-from roboshard.pipeline.instructions import better_instruction, check_replacement, disagrees
-from roboshard.pipeline.presets.transforms import FRAME, Columns
+from roboshard.pipeline.instructions import better_instruction, check_replacement
 from roboshard.pipeline.recipe import Recipe
-from roboshard.pipeline.schema import Schema, instruction_column
-from roboshard.pipeline.sources import BadEpisode, Episode, Source
+from roboshard.pipeline.scan_task import Scanned, ScanTask, scan_episodes
+from roboshard.pipeline.schema import instruction_column
+from roboshard.pipeline.sources import BadEpisode, Episode
 from roboshard.pipeline.spool import Parked, Spool
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.storage import FileInfo
@@ -47,6 +43,7 @@ class Kept:
     texts: tuple[str, ...]
     footage: tuple[Any, ...]
     files: tuple[FileInfo, ...]
+    is_skimmed: bool
 
     @property
     def ends(self) -> Ends:
@@ -61,6 +58,8 @@ class Findings:
     faults: Faults
     warnings: dict[str, dict[int, str]]  # by kind and episode, the worst first
     disputed: dict[int, tuple[str, ...]]  # the tasks that an episode's record lists, if its steps have none of them
+    saved: tuple[str, ...]  # the keys under which the store has what was read
+    listed: int  # episodes in the source, chosen or not
 
     @property
     def said(self) -> dict[int, tuple[str, ...]]:
@@ -90,30 +89,30 @@ def scan(context: Context) -> Findings:
 
 def scan_all(context: Context) -> Findings:
     """All that is found in the chosen episodes, good or bad."""
-    episodes = _choose(attempt(context.source.episodes, context.schema.keys), context.recipe)
-    found = _scan(context, episodes)
+    listed = attempt(context.source.episodes, context.schema.keys)
+    episodes = _choose(listed, context.recipe)
+    found = _scan(context, episodes, len(listed))
     if context.schema.is_instruction_chosen:
         return found
     name = better_instruction(context, {episode.number: episode for episode in episodes}, found.said, found.disputed)
     if name is None:
         return found
     schema = replace(context.schema, instruction=instruction_column(name, context.description))
-    again = _scan(replace(context, schema=schema), episodes)
+    again = _scan(replace(context, schema=schema), episodes, len(listed))
     check_replacement(context, name, found.said, again.said)
-    return again
+    return replace(again, saved=found.saved + again.saved)
 
 
-def _scan(context: Context, episodes: list[Episode]) -> Findings:
-    source, schema, executor = context.source, context.schema, context.executor
-    batches = _batches(episodes, executor.slots)
+def _scan(context: Context, episodes: list[Episode], listed: int) -> Findings:
+    tasks = _tasks(context, episodes)
     kept: list[Kept] = []
     faults: Faults = {}
     warned: list[tuple[float, int, str, str]] = []
     disputed = {}
     large: dict[str, set[int]] = defaultdict(set)
     with Progress("checking", len(episodes), "episodes", context.progress) as progress:
-        for place, results in executor.run(_scan_episodes, (ScanTask(source, schema, batch) for batch in batches)):
-            for episode, result in zip(batches[place], results, strict=True):
+        for place, results in context.executor.run(scan_episodes, tasks):
+            for episode, result in zip(tasks[place].episodes, results, strict=True):
                 if isinstance(result, BadEpisode):
                     faults[episode.number] = result
                 elif result:
@@ -133,7 +132,8 @@ def _scan(context: Context, episodes: list[Episode]) -> Findings:
     for _, number, kind, text in sorted(warned):
         warnings[kind][number] = text
     disputed = {number: tasks for number, tasks in disputed.items() if number not in faults}
-    return Findings(context, len(episodes), kept, faults, warnings, disputed)
+    saved = tuple(task.key for task in tasks if task.saved_in)
+    return Findings(context, len(episodes), kept, faults, warnings, disputed, saved, listed)
 
 
 def values_of(episodes: list[Kept], track: str, spool: Spool) -> outliers.Values:
@@ -155,7 +155,7 @@ def _far_out(episodes: list[Kept], large: dict[str, set[int]], spool: Spool) -> 
 
 
 def _choose(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
-    numbers = np.array([episode.number for episode in episodes])
+    numbers = np.array(_numbers(episodes))
     for key in ("episodes", "val_episodes", "exclude"):
         given = getattr(recipe, key)
         if given and (unmatched := given.unmatched(numbers)).spans:
@@ -169,7 +169,33 @@ def _choose(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
     return [episode for episode, wanted in zip(episodes, chosen, strict=True) if wanted]
 
 
-def _batches(episodes: list[Episode], slots: int) -> list[list[Episode]]:
+def _tasks(context: Context, episodes: list[Episode]) -> list[ScanTask]:
+    source, schema = context.source, context.schema
+    if not source.storage.is_remote:
+        batches = _local_batches(episodes, context.executor.slots)
+        return [ScanTask(source, schema, batch, None, frozenset()) for batch in batches]
+    return [
+        ScanTask(source, schema, batch, context.saved_in, frozenset(filter(context.may_skim, _numbers(batch))))
+        for batch in _remote_batches(episodes)
+    ]
+
+
+def _numbers(episodes: list[Episode]) -> list[int]:
+    return [episode.number for episode in episodes]
+
+
+def _remote_batches(episodes: list[Episode]) -> list[list[Episode]]:
+    """No file is fetched by two tasks. Another run, with any number of workers, has the same ones."""
+    batches: list[list[Episode]] = []
+    for episode in episodes:
+        shares_file = bool(batches and episode.file) and episode.file == batches[-1][-1].file
+        if not batches or (episode.block != batches[-1][0].block and not shares_file):
+            batches.append([])
+        batches[-1].append(episode)
+    return batches
+
+
+def _local_batches(episodes: list[Episode], slots: int) -> list[list[Episode]]:
     """Whole blocks, several to a task, since each task opens the metadata again."""
     enough = min(_MOST_IN_A_TASK, len(episodes) // (4 * slots))
     batches: list[list[Episode]] = []
@@ -180,7 +206,7 @@ def _batches(episodes: list[Episode], slots: int) -> list[list[Episode]]:
     return batches
 
 
-def _keep(episode: Episode, scanned: "Scanned", spool: Spool) -> Kept:
+def _keep(episode: Episode, scanned: Scanned, spool: Spool) -> Kept:
     return Kept(
         Episode(episode.number, episode.uid, episode.block, None, episode.split),
         len(scanned.tracks["action"]),
@@ -190,6 +216,7 @@ def _keep(episode: Episode, scanned: "Scanned", spool: Spool) -> Kept:
         tuple(map(sys.intern, scanned.texts)),
         scanned.footage,
         scanned.files,
+        scanned.is_skimmed,
     )
 
 
@@ -204,100 +231,3 @@ def _same_widths(episodes: list[Kept], faults: Faults) -> list[Kept]:
                 found = f"{name} in {episode.files[0].path} has {width} values a row, and {expected} in other episodes"
                 faults[episode.source.number] = BadEpisode("uneven vectors", found)
     return [episode for episode in episodes if episode.widths == usual]
-
-
-@dataclass(frozen=True)
-class ScanTask:
-    source: Source
-    schema: Schema
-    episodes: list[Episode]
-
-
-@dataclass(frozen=True)
-class Scanned:
-    first_frame: int
-    tracks: dict[str, Array]  # (steps, width), and under "instruction" (steps,) of positions in `texts`
-    widths: tuple[tuple[str, int], ...]  # of each column that went into a track
-    texts: tuple[str, ...]
-    footage: tuple[Any, ...]
-    files: tuple[FileInfo, ...]
-    warnings: dict[str, str]
-    extents: dict[str, float]
-    disputed: tuple[str, ...]
-    large: tuple[tuple[str, int], ...]  # each track and dimension that may have a value far out
-
-
-def _scan_episodes(task: ScanTask) -> list[Scanned | BadEpisode | None]:
-    """For each episode its numbers, or why it is bad, or None if the recipe filters it out."""
-    results: list[Scanned | BadEpisode | None] = []
-    columns = task.schema.columns
-    with contextlib.closing(task.source):
-        for episode in task.episodes:
-            try:
-                results.append(_scan_episode(task.source, task.schema, columns, episode))
-            except BadEpisode as error:
-                results.append(error.with_traceback(None))
-    return results
-
-
-def _scan_episode(source: Source, schema: Schema, names: tuple[str, ...], episode: Episode) -> Scanned | None:
-    steps = source.read(episode, names)
-    columns = steps.columns | {FRAME: steps.first_frame + np.arange(steps.length)[:, None]}
-    has_filler = steps.ends_without_action and last_step.is_filler(columns, schema.recorded_action)
-    if has_filler:
-        columns = last_step.made_finite(columns, schema.recorded_action)
-    for transform in schema.transforms:
-        transformed = transform(columns)
-        if transformed is None:
-            return None
-        columns = transformed
-    warnings = steps.warnings
-    if has_filler and columns[FRAME][-1, 0] == steps.first_frame + steps.length - 1 and len(columns[FRAME]) > 1:
-        columns = last_step.dropped(columns, schema.vectors.get("reward", ()))
-        warnings = warnings | {"filler action": "the action of its is_last step is a filler, so that step is left out"}
-    if steps.other_cameras and schema.takes_every_camera:
-        found = f"{steps.files[0].path} also has {', '.join(steps.other_cameras)}, which other episodes lack"
-        raise BadEpisode("other cameras", f"{found}; say which are meant with --cameras")
-    for fault in steps.absent.values():
-        if not schema.allow_missing_video:
-            raise fault
-        warnings = warnings | {"missing video": f"{fault.detail}, so that camera is masked"}
-    where, length = steps.files[0].path, len(columns[FRAME])
-    tracks = {track: _join(track, parts, columns, length, where) for track, parts in schema.vectors.items()}
-    widths = tuple((name, columns[name].shape[1]) for parts in schema.vectors.values() for name in parts)
-    said = columns[schema.instruction].tolist() if schema.instruction else [""] * length
-    texts = {text: place for place, text in enumerate(dict.fromkeys(said))}
-    if not all(isinstance(text, str) and len(text) <= MAX_INSTRUCTION for text in texts):
-        raise BadEpisode("bad instruction", f"in {where} it is not text of at most {MAX_INSTRUCTION:,} characters")
-    tracks["instruction"] = np.array([texts[text] for text in said], np.uint32)
-    is_large = {track: abs(tracks[track]).max(axis=0) > outliers.FAR / 2 for track in ("state", "action")}
-    return Scanned(
-        int(columns[FRAME][0, 0]),
-        tracks,
-        widths,
-        tuple(texts),
-        steps.footage,
-        steps.files,
-        warnings,
-        steps.extents,
-        disputed=steps.listed_tasks if disagrees(tuple(texts), steps.listed_tasks) else (),
-        large=tuple((track, int(at)) for track, mask in is_large.items() for at in np.flatnonzero(mask)),
-    )
-
-
-def _join(track: str, parts: tuple[str, ...], columns: Columns, length: int, where: str) -> Array:
-    for name in parts:
-        if columns[name].dtype == object:
-            raise BadEpisode("wrong column type", f"{name} in {where} holds text, where numbers are needed")
-    values = np.concatenate([columns[name] for name in parts], axis=1) if parts else np.empty((length, 0))
-    if values.shape[1] > MAX_WIDTH:
-        raise BadEpisode("vector too wide", f"its {track} has {values.shape[1]} values, and the limit is {MAX_WIDTH}")
-    if track not in ("state", "action", "reward") and values.dtype.kind != "f":
-        return values.astype(bool if values.dtype == bool else np.int64)
-    with np.errstate(over="ignore"):
-        values = values.astype(np.float32)
-    if track in ("state", "action") and not np.isfinite(values).all():
-        row, dimension = np.argwhere(~np.isfinite(values))[0]
-        found = f"dimension {dimension} of its {track} is {values[row, dimension]} at step {row}, in {where}"
-        raise BadEpisode("not a finite number", found)
-    return values

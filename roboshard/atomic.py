@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from roboshard.disk import writing_to
 from roboshard.errors import ConfigError
 
 _DRAFT = ".draft"
@@ -29,19 +30,21 @@ def move_into_place(draft: Path, target: Path) -> None:
 
 def _draft_beside(target: Path) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f"{_DRAFT}-{secrets.token_hex(8)}")
+    return target.with_name(f"{_DRAFT}-{secrets.token_hex(8)}{target.suffix}")  # libraries choose a format by it
 
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a path to write, which then replaces `path` unless the block raises."""
-    draft = _draft_beside(path)
-    try:
-        yield draft
-        flush(draft)
-        move_into_place(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing_to(path.parent):
+        draft = _draft_beside(path)
+        try:
+            yield draft
+            flush(draft)
+            move_into_place(draft, path)
+        finally:
+            with contextlib.suppress(OSError):  # it has been moved, or could not be made
+                draft.unlink()
 
 
 @contextlib.contextmanager
@@ -50,15 +53,16 @@ def new_folder(folder: Path) -> Iterator[Path]:
     if folder.exists() and any(folder.iterdir()):
         raise ConfigError(f"{folder} is not empty. Name a new folder.")
     folder = folder.absolute()
-    draft = _draft_beside(folder)
-    draft.mkdir()
-    try:
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            flush(path)
-        move_into_place(draft, folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with writing_to(folder):
+        draft = _draft_beside(folder)
+        draft.mkdir()
+        try:
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                flush(path)
+            move_into_place(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def remove_drafts(folder: Path) -> None:

@@ -28,6 +28,10 @@ class StorageError(RoboshardError):
     """A disk or server failed. This says nothing about the data, so it never excludes an episode."""
 
 
+class DiskError(StorageError, OSError):
+    """A folder is full or read-only."""
+
+
 class NotFoundError(StorageError):
     """No file or object has this name."""
 
@@ -38,8 +42,14 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     if not names:
         return "There are none to choose from."
     listed = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
-    near = difflib.get_close_matches(wrong, names, n=1)
+    near = difflib.get_close_matches(wrong[:200], names, n=1)
     return (f"Did you mean {near[0]!r}? " if near else "") + f"Choose from: {listed}."
+
+
+def quoted(value: object) -> str:
+    """A wrong value as a message shows it, which is cut if it is long."""
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def summary(error: BaseException) -> str:

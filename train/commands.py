@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from roboshard import cli
 from roboshard.config import settings
-from roboshard.config.yaml_file import read_flags
 from roboshard.train.loop.config import TrainConfig
 from roboshard.train.loop.plan import make_plan
 from roboshard.train.rl.config import PPOConfig, RunConfig
 from roboshard.train.runs.folder import find_checkpoint
+from roboshard.yaml_file import read_flags
 
 if TYPE_CHECKING:
     from roboshard.train.runs.session import Trained

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import statistics
 import threading
 import time
@@ -17,6 +18,7 @@ import obstore
 from roboshard.errors import NotFoundError, RoboshardError
 from roboshard.loaders.io.reads import Bytes, Counts, Read
 from roboshard.store.storage import retry
+from roboshard.store.storage.clients import Patience
 from roboshard.store.storage.remote import RemoteStorage
 
 _USUAL_READ = 512 << 10  # bytes; a larger read counts as several, both in flight and in the time that it may take
@@ -33,11 +35,14 @@ class _Download:
     start: int
     stop: int
     result: "Future[Bytes]" = field(default_factory=Future)
-    began: float = 0.0
+    failing_since: float = math.inf
     sent: float = 0.0  # the latest request
     requests: "list[asyncio.Future[Any]]" = field(default_factory=list)
     failures: int = 0
-    error: BaseException | None = None
+
+    @property
+    def storage(self) -> RemoteStorage:
+        return cast(RemoteStorage, self.read.content.storage)
 
     @property
     def weight(self) -> int:
@@ -50,6 +55,7 @@ class NetworkReader:
     def __init__(self, in_flight: int, deadline: float | None, counts: Counts) -> None:
         self._limit = in_flight
         self._deadline = retry.default_deadline() if deadline is None else deadline
+        self._patience = Patience(retry.stall_seconds(self._deadline))
         self._counts = counts
         self._waiting: deque[_Download] = deque()
         self._active: dict[_Download, None] = {}  # oldest first
@@ -86,7 +92,6 @@ class NetworkReader:
             if not download.result.cancelled():
                 self._active[download] = None
                 self._active_weight += download.weight
-                download.began = time.monotonic()
                 self._send(download)
 
     def _send(self, download: _Download) -> None:
@@ -96,9 +101,12 @@ class NetworkReader:
         self._counts.retries += bool(download.sent)
         download.sent = time.monotonic()
         try:
-            client = cast(RemoteStorage, download.read.content.storage).client
+            client = download.storage.client_with(self._patience)
             answer = obstore.get_range_async(client, download.read.path, start=download.start, end=download.stop)
             request = asyncio.ensure_future(answer)
+        except retry.KeysError as error:
+            self._failed(download, error)
+            return
         except Exception as error:
             self._end(download, error)
             return
@@ -124,17 +132,28 @@ class NetworkReader:
         try:
             if "status code: 416" in str(error):
                 raise read.cut_short()
-            retry.raise_if_final(error, read.url)
+            download.storage.recover(error, read.url)
         except NotFoundError:
             self._end(download, read.damaged("is missing"))
         except RoboshardError as final:
             self._end(download, final)
         else:
-            download.error = error
-            if not download.requests:
-                # It keeps its place meanwhile, so a server that throttles gets fewer requests.
-                self._loop.call_later(retry.pause(download.failures), self._send, download)
-            download.failures += 1
+            self._try_again(download, error)
+
+    def _try_again(self, download: _Download, error: BaseException) -> None:
+        """The deadline counts from a read's first failure. One that is only slow never fails, however slow the link."""
+        now = time.monotonic()
+        silence = self._patience.stall if retry.is_stall(error) else 0.0
+        download.failing_since = min(download.failing_since, now - silence)
+        download.failures += 1
+        left = download.failing_since + self._deadline - now
+        if download.requests:  # a second copy is still under way
+            return
+        if left > 0:
+            # It keeps its place meanwhile, so a server that throttles gets fewer requests.
+            self._loop.call_later(min(left, retry.pause(download.failures - 1)), self._send, download)
+        else:
+            self._end(download, retry.gave_up(download.read.url, self._deadline, error))
 
     def _end(self, download: _Download, outcome: Bytes | BaseException | None) -> None:
         del self._active[download]
@@ -148,7 +167,7 @@ class NetworkReader:
                 download.result.set_result(outcome)
 
     def _watch(self) -> None:
-        """Give up on reads that are cancelled or past the deadline, and send slow ones again."""
+        """End the reads that are cancelled, and send slow ones again."""
         now = time.monotonic()
         usual = statistics.median(self._latencies) if len(self._latencies) >= 8 else None
         second_copies = sum(len(download.requests[1:]) * download.weight for download in self._active)
@@ -158,8 +177,8 @@ class NetworkReader:
             slow = max(_NEVER_SLOW, slow * download.weight)
             if download.result.cancelled():
                 self._end(download, None)
-            elif now - download.began > self._deadline:
-                self._end(download, retry.gave_up(download.read.url, self._deadline, download.error))
+            elif now - download.failing_since > self._deadline:
+                continue  # its last copies may yet arrive
             elif spare > 0 and download.requests and now - download.sent > slow * 2 ** (len(download.requests) - 1):
                 spare -= download.weight
                 self._send(download)

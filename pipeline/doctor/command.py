@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from roboshard import cli
 from roboshard.config import settings
-from roboshard.config.yaml_file import read_flags
 from roboshard.errors import ConfigError, SourceError
 from roboshard.pipeline.recipe import Recipe
 from roboshard.store.episode_ranges import Ranges
+from roboshard.yaml_file import read_flags
 
 if TYPE_CHECKING:
     from roboshard.pipeline.doctor.examine import Report

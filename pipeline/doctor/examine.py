@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from roboshard.cli.progress import Progress
+from roboshard.disk import temporary_file
 from roboshard.errors import SourceError
 from roboshard.pipeline import outliers
 from roboshard.pipeline.context import Context
@@ -161,7 +161,7 @@ def _examine(report: Report, recipe: Recipe, executor: Executor, spool: Spool, q
 
 def examine(source: str, recipe: Recipe, executor: Executor, quick: bool) -> Report:
     report = Report(source)
-    with _warnings_into(report), tempfile.TemporaryFile() as file:
+    with _warnings_into(report), temporary_file() as file:
         try:
             _examine(report, recipe, executor, Spool(file), quick)
         except SourceError as error:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from roboshard.errors import StorageError
+from roboshard.errors import DiskError, StorageError
 from roboshard.store.leases import Lease
 from roboshard.store.storage import Storage
 
@@ -23,6 +23,8 @@ def attempt(function: Callable[[Task], Result], task: Task) -> Result:
     while True:
         try:
             return function(task)
+        except DiskError as error:
+            raise StorageError(f"{error} The same command then goes on from here.") from None
         except OSError as error:
             pause = next(pauses, None)
             if pause is None or error.errno in _LASTING:
@@ -45,7 +47,7 @@ class Executor:
         for place, task in enumerate(tasks):
             yield place, attempt(function, task)
 
-    def encoders(self) -> "Executor | None":
+    def encoders(self, gpus: int | None) -> "Executor | None":
         """Long-lived workers for a model on other machines, if this executor has other machines."""
         return None
 

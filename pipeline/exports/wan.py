@@ -1,5 +1,6 @@
 """An episode layer as the .pth files that existing Wan world-model trainers read."""
 
+import io
 import os
 from pathlib import Path
 
@@ -58,7 +59,10 @@ def export_wan(ref: object, folder: str | os.PathLike[str], camera: str | None =
             }
             path = Path(folder, f"episode_{episode['number']:06d}", "encoded_video.pth")
             remove_drafts(path.parent)
-            with new_file(path) as draft, draft.open("wb") as file:  # given a path, torch would write its name inside
-                torch.save(record, file)
+            # Given a path, torch would write its name inside. Given a file, it would hide why a write failed.
+            saved = io.BytesIO()
+            torch.save(record, saved)
+            with new_file(path) as draft:
+                draft.write_bytes(saved.getbuffer())
             progress.advance(1)
     return len(entries)

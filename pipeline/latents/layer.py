@@ -16,7 +16,7 @@ from roboshard.format.index import MAX_SHARD_BYTES, index_dtype
 from roboshard.format.layers import latent_count
 from roboshard.format.manifest import Camera, Layer, TextEmbeddings, canonical_json
 from roboshard.format.npy import Array
-from roboshard.pipeline.executors import open_encoders
+from roboshard.pipeline.executors import local_gpus, open_encoders
 from roboshard.pipeline.latents import models
 from roboshard.pipeline.latents.weights import TEXT_FILES, VAE_FILES, Weights
 from roboshard.pipeline.latents.writer import LayerTask, write_layer_shard
@@ -50,8 +50,10 @@ class LayerBuilder:
 
     @classmethod
     def open(cls, recipe: Recipe, schema: Schema) -> "LayerBuilder":
-        """Find the weights before any other work is done."""
+        """Find the weights and the GPUs before any other work is done."""
         assert recipe.vae
+        if recipe.gpus and not (recipe.ray or recipe.dry_run):
+            local_gpus(recipe.gpus)
         vae = Weights.find("--vae", recipe.vae, VAE_FILES)
         text_encoder = Weights.find("--text-encoder", recipe.text_encoder, TEXT_FILES) if recipe.text_encoder else None
         if text_encoder:
@@ -103,7 +105,7 @@ class LayerBuilder:
 
     def _encode(self, sharder: Sharder, frames: Plan) -> tuple[Plan, list[Made], Layer]:
         """The plan that comes back lacks any episode that could not be decoded."""
-        with open_encoders(sharder.executor) as encoders, contextlib.ExitStack() as stack:
+        with open_encoders(sharder.executor, self.recipe.gpus) as encoders, contextlib.ExitStack() as stack:
             stack.callback(models.unload)
             ((_, dtype),) = encoders.run(models.fastest_dtype, [None])
             sharder = replace(sharder, executor=encoders)

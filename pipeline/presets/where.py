@@ -1,6 +1,9 @@
 """The --where filter: a SQL condition on an episode's columns, evaluated by polars."""
 
 import re
+import signal
+import subprocess
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,19 +17,44 @@ if TYPE_CHECKING:
     import polars
 
 MAX_LENGTH = 4096
-MAX_DEPTH = 32
+MAX_DEPTH = 32  # of parentheses
+MAX_TERMS = 5000  # once BETWEEN, CASE and the like are written out
+MAX_CHAIN = 250  # operations, each on the result of the one before
+_ALWAYS_QUICK = 100  # characters
+# Parsing what is within the limits takes well under a second. Past them it can take years, and cannot be interrupted.
+_TRIAL = "import polars, signal, sys; signal.setitimer(signal.ITIMER_PROF, 2); polars.sql_expr(sys.stdin.read())"
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[A-Za-z_]\w*(?:\.\w+)+""")
+
+
+def _as_sql(condition: str) -> str:
+    # SQL would take next.reward for a table and its column.
+    quoted = _TOKEN.sub(lambda token: token[0] if token[0][0] in "'\"" else f'"{token[0]}"', condition)
+    # The parentheses make words after a complete condition an error, where polars would take them for an alias.
+    return f"({quoted}\n)"
+
+
+def _parses_in_time(condition: str) -> bool:
+    trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], input=_as_sql(condition).encode(), capture_output=True)
+    return trial.returncode != -signal.SIGPROF
+
+
+def _is_small(condition: str) -> bool:
+    if len(condition) > _ALWAYS_QUICK and not _parses_in_time(condition):
+        return False
+    terms = [(_compile(condition), 1)]
+    for term, chain in terms:  # it grows meanwhile
+        terms += [(operand, chain + 1) for operand in term.meta.pop()]
+        if len(terms) > MAX_TERMS or chain > MAX_CHAIN:
+            return False
+    return True
 
 
 @lru_cache(maxsize=4)
 def _compile(condition: str) -> "polars.Expr":
     import polars  # slow to import, and most builds have no filter
 
-    # SQL would take next.reward for a table and its column.
-    quoted = _TOKEN.sub(lambda token: token[0] if token[0][0] in "'\"" else f'"{token[0]}"', condition)
     try:
-        # The parentheses make words after a complete condition an error, where polars would take them for an alias.
-        return polars.sql_expr(f"({quoted}\n)")
+        return polars.sql_expr(_as_sql(condition))
     except polars.exceptions.PolarsError as error:
         raise ConfigError(f"--where {condition!r} is not a SQL condition: {error}") from None
 
@@ -43,6 +71,9 @@ class Where(Transform):
             deepest = max(deepest, depth)
         if len(self.condition) > MAX_LENGTH or deepest > MAX_DEPTH:
             raise ConfigError(f"--where is limited to {MAX_LENGTH} characters and {MAX_DEPTH} levels of parentheses.")
+        if not _is_small(self.condition):
+            limits = f"{MAX_CHAIN} operations in a row, and {MAX_TERMS:,} terms once BETWEEN and CASE are written out"
+            raise ConfigError(f"--where is limited to {limits}. For a list of values, write `x IN (1, 2, 3)`.")
         try:
             refuse_unknown("column", self.needs, known)
         except ConfigError as error:

@@ -5,6 +5,7 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.pipeline.sources.files import SourceFile
 from roboshard.store.storage import FileInfo, Storage
 from roboshard.store.storage.base import is_hidden
+from roboshard.store.storage.saved_reads import SavedReads
 
 MAX_MEMBER_BYTES = 2 << 30
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, OverflowError)
@@ -25,6 +27,7 @@ class OneFile(Storage):
         self.folder = folder
         self.file = file
         self.location = folder.url(file.path)
+        self.is_remote = folder.is_remote
 
     def stat(self, path: str) -> FileInfo | None:
         return self.file if path == self.file.path else None
@@ -43,13 +46,16 @@ class OneFile(Storage):
     def modified(self, path: str) -> float | None:
         return self.folder.modified(self.file.path)
 
+    def saving_reads(self, saved: SavedReads | None) -> AbstractContextManager[None]:
+        return self.folder.saving_reads(saved)
+
     def is_mounted(self) -> bool:
         return self.folder.is_mounted()
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise StoreError(f"{self.location} is a source, and is never written to.")
 
-    draft = swap = scratch = delete = sweep = _refuse
+    draft = swap = delete = sweep = _refuse
 
 
 class ZipArchive(OneFile):

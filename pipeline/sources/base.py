@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import repeat
@@ -111,6 +112,7 @@ class Episode:
     block: int  # shards never span blocks
     place: Any  # the source's own note of where the episode is
     split: Split | None = None  # where the source assigns one
+    file: str = ""  # with its numbers, if reading them costs as much as reading those of all the file's episodes
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class Steps:
     listed_tasks: tuple[str, ...] = ()  # in the episode's own record, which the default instruction must agree with
     ends_without_action: bool = False  # the format lets the last step's action be a filler
     other_cameras: tuple[str, ...] = ()  # that this episode has, and the description does not
+    is_skimmed: bool = False  # its pictures were skipped, and with them a checksum that only `frames` will check
 
 
 class Source(Protocol):
@@ -148,6 +151,14 @@ class Source(Protocol):
 
     def close(self) -> None:
         """Let go of open files and cached rows. The source can still be used."""
+
+
+class Skimmable(ABC):
+    """The base of a source whose numbers lie between its pictures, under one checksum."""
+
+    @abstractmethod
+    def skim(self, episode: Episode, columns: Sequence[str]) -> Steps | None:
+        """What `read` gives for a good episode, fetching less. None if the episode must be read whole."""
 
 
 def side_by_side(

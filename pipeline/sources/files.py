@@ -2,12 +2,13 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from roboshard.errors import RoboshardError
 from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.store.storage import FileInfo, Storage
+from roboshard.store.storage.ranges import RangeReader, Span
 
 _LFS = b"version https://git-lfs"
 
@@ -40,6 +41,16 @@ class SourceFile(io.RawIOBase):
         except BaseException as error:
             self._failure = error
             return 0
+
+    def preload(self, spans: Iterable[Span]) -> None:
+        """Say which parts will be read, so that a remote file can fetch them in few requests."""
+        if isinstance(self._stream, RangeReader):
+            self._stream.preload(spans)
+
+    def read_ahead(self, count: int) -> None:
+        """Say how many bytes a remote file should fetch past each read."""
+        if isinstance(self._stream, RangeReader):
+            self._stream.read_ahead = count
 
     def close(self) -> None:
         if self._stream:

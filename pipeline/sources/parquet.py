@@ -13,8 +13,9 @@ from roboshard.format.manifest import MAX_WIDTH
 from roboshard.format.npy import Array
 from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.pipeline.sources.files import SourceFile
-from roboshard.pipeline.sources.parquet_size import size_past
+from roboshard.pipeline.sources.parquet_size import leaves, size_past
 from roboshard.store.storage import FileInfo, Storage
+from roboshard.store.storage.ranges import Span
 from roboshard.transforms.chunking import Ints
 
 MAX_DECODED_BYTES = 4 << 30  # of the columns that are read from one file, pictures aside
@@ -41,8 +42,19 @@ def read_columns(parquet: Any, names: Iterable[str], file: FileInfo, limit: int 
     if size := size_past(limit, parquet, wanted, partial(Parquet, parquet.stream, metadata=parquet.metadata)):
         found = f"{file.path} would decode to {size:,} bytes or more"
         raise BadEpisode("file too large", f"{found}, and the limit is {limit:,}")
+    parquet.stream.preload(_spans(parquet, wanted))
     # A name is also taken as a prefix, so "action" brings "action.x" along.
     return parquet.read(columns=wanted, use_threads=False, use_pandas_metadata=False).select(wanted)
+
+
+def _spans(parquet: Any, names: list[str]) -> Iterator[Span]:
+    """Where these columns lie in each row group."""
+    metadata = parquet.metadata
+    for at in leaves(parquet, names):
+        for group in range(metadata.num_row_groups):
+            chunk = metadata.row_group(group).column(at)
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            yield start, start + chunk.total_compressed_size
 
 
 def cells(storage: Storage, file: FileInfo, column: str, rows: Iterable[int]) -> Generator[Any, None, None]:

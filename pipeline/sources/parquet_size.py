@@ -9,13 +9,19 @@ import pyarrow.compute as pc
 _ROWS = 16  # that are decoded at a time, where a text may be stored as a change to the one before
 
 
+def leaves(parquet: Any, names: Iterable[str]) -> list[int]:
+    """The positions of the stored columns that make up these. A list or a struct has its values further down."""
+    prefixes = tuple(f"{name}." for name in names)
+    paths = (parquet.schema.column(at).path for at in range(parquet.metadata.num_columns))
+    return [at for at, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
+
+
 def size_past(limit: int, parquet: Any, names: Iterable[str], reopen: Callable[..., Any]) -> int | None:
     """A size over the limit that these columns reach, if they do. `reopen` gives the file with other options."""
-    prefixes, metadata = tuple(f"{name}." for name in names), parquet.metadata
+    metadata = parquet.metadata
     size, texts = 0, []
-    for at, leaf in enumerate(map(parquet.schema.column, range(metadata.num_columns))):
-        if not f"{leaf.path}.".startswith(prefixes):
-            continue
+    for at in leaves(parquet, names):
+        leaf = parquet.schema.column(at)
         for group in range(metadata.num_row_groups):
             chunk = metadata.row_group(group).column(at)
             # A run of equal values takes no room in the file, so they are counted too.

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from roboshard.cli.progress import format_bytes
 from roboshard.errors import StorageError
@@ -11,6 +12,7 @@ from roboshard.format import tar
 from roboshard.format.codecs import CODECS, open_codec
 from roboshard.format.fields import list_fields
 from roboshard.format.index import index_dtype
+from roboshard.format.manifest import Codec
 from roboshard.pipeline.outcome import Estimate
 from roboshard.pipeline.plan.planner import Plan, PlannedShard
 from roboshard.pipeline.plan.shard_format import raw_picture_bytes
@@ -19,24 +21,29 @@ from roboshard.pipeline.write.writer import resized
 from roboshard.store.storage import Storage
 
 _EPISODES = 6
-_STEPS = 32
+_STEPS = 32  # of each
+_TRIAL_BYTES = 128 << 20  # of raw pictures, past which fewer steps are tried, down to one
+_QUICK_STEP = 16 << 20  # bytes that every codec encodes in a moment
 
 
-def _trial(source: Source, plan: Plan) -> tuple[dict[str, float], float]:
-    """The bytes of one step's pictures for each codec, and the seconds that one core spends on a step."""
-    episodes = list(plan.episodes.values())
+def _trial(source: Source, plan: Plan, names: Sequence[Codec]) -> tuple[dict[str, float], float]:
+    """The bytes of one step's pictures for each of these codecs, and the seconds that one core spends on a step."""
     format = plan.format
+    raw = raw_picture_bytes(format)
+    affordable = max(1, _TRIAL_BYTES // max(raw, 1))
+    episodes = list(plan.episodes.values())
+    episodes = episodes[:: -(-len(episodes) // min(_EPISODES, affordable))]
     codecs = {
         name: [open_codec(field.codec, format.jpeg) for field in list_fields(format.cameras, format.depth, name)]
-        for name in CODECS
+        for name in names
     }
     sizes: Counter[str] = Counter()
     steps, others, start = 0, 0.0, time.perf_counter()
     with contextlib.closing(source):
-        for episode in episodes[:: -(-len(episodes) // _EPISODES)]:
-            count = min(episode.length, _STEPS)
+        for episode in episodes:
+            count = min(episode.length, _STEPS, affordable // len(episodes))
             with contextlib.suppress(BadEpisode):
-                for pictures in resized(source, plan.format, plan.footage(episode), episode.first_frame, count, 1):
+                for pictures in resized(source, format, plan.footage(episode), episode.first_frame, count, 1):
                     steps += 1
                     for name, own in codecs.items():
                         before = time.perf_counter()
@@ -44,9 +51,8 @@ def _trial(source: Source, plan: Plan) -> tuple[dict[str, float], float]:
                         for head, body in (codec.encode(picture) for codec, picture in pairs if picture is not None):
                             hashlib.sha256(body)
                             sizes[name] += tar.member_size(len(head) + len(body))
-                        others += (time.perf_counter() - before) * (name != plan.format.codec)
-    raw = raw_picture_bytes(plan.format)
-    per_step = {name: sizes[name] / steps if steps and name != "raw" else raw for name in codecs}
+                        others += (time.perf_counter() - before) * (name != format.codec)
+    per_step: dict[str, float] = {name: sizes[name] / steps if steps and name != "raw" else raw for name in codecs}
     return per_step, (time.perf_counter() - start - others) / max(steps, 1)
 
 
@@ -58,7 +64,7 @@ def _table_bytes(plan: Plan) -> int:
 
 
 def estimate(source: Source, plan: Plan, workers: int) -> Estimate:
-    per_step, seconds = _trial(source, plan)
+    per_step, seconds = _trial(source, plan, CODECS)
     samples = [shard.samples for shard in plan.shards] or [0]
     sizes = {codec: sum(plan.bytes(shard, size) for shard in plan.shards) for codec, size in per_step.items()}
     longest = max(sum(samples) / workers, max(samples))  # one shard is one task
@@ -81,12 +87,19 @@ def check_room(source: Source, storage: Storage, plan: Plan, todo: list[PlannedS
     def needed(picture_bytes: float) -> int:
         return sum(plan.bytes(shard, picture_bytes) for shard in todo) + _table_bytes(plan)
 
-    if needed(raw_picture_bytes(plan.format)) <= free:
+    raw = raw_picture_bytes(plan.format)
+    codec = plan.format.codec
+    if needed(raw) <= free:
         return
-    sizes = {codec: needed(size) for codec, size in _trial(source, plan)[0].items()}
-    if sizes[plan.format.codec] > free:
-        others = ", ".join(f"--codec {c} needs {format_bytes(s)}" for c, s in sizes.items() if c != plan.format.codec)
+    if raw <= _QUICK_STEP:
+        per_step = _trial(source, plan, CODECS)[0]
+    else:
+        per_step = {"raw": raw} if codec == "raw" else _trial(source, plan, [codec])[0]
+    sizes = {name: needed(size) for name, size in per_step.items()}
+    if sizes[codec] > free:
+        others = ", ".join(f"--codec {name} needs {format_bytes(sizes[name])}" for name in sizes if name != codec)
         raise StorageError(
-            f"This build needs {format_bytes(sizes[plan.format.codec])}, and the disk of {storage.location} has "
-            f"{format_bytes(free)} free. Make room, or lower --image-size; {others}."
+            f"This build needs {format_bytes(sizes[codec])}, and the disk of {storage.location} has "
+            f"{format_bytes(free)} free. Make room, or lower --image-size; "
+            f"{others or '--dry-run gives the size for each codec'}."
         )

@@ -14,7 +14,7 @@ from roboshard.format.index import index_dtype
 from roboshard.format.manifest import Layer, Shard
 from roboshard.format.npy import Array
 from roboshard.pipeline.executors import Executor
-from roboshard.pipeline.faults import Faults, refusal
+from roboshard.pipeline.faults import Faults, SkimmedFaults, refusal
 from roboshard.pipeline.plan.packing import Piece
 from roboshard.pipeline.plan.planner import Plan, PlannedShard, remeasured
 from roboshard.pipeline.sources import BadEpisode, Source
@@ -87,6 +87,8 @@ class Sharder:
                 return plan, [made[key] for key in keys]
             if not self.skip_bad:
                 raise refusal(faults, len(plan.episodes))
+            if skimmed := frozenset(number for number in faults if plan.episodes[number].is_skimmed):
+                raise SkimmedFaults(skimmed)
             plan = self.without(plan, faults)
 
     def without(self, plan: Plan, faults: Faults) -> Plan:

@@ -10,13 +10,13 @@ from typing import Any
 
 from roboshard.config import settings
 from roboshard.config.settings import boolean, choice, integer, real, setting
-from roboshard.config.yaml_file import read_yaml
 from roboshard.errors import ConfigError, StorageError
 from roboshard.format.manifest import MAX_CHUNK, MAX_WIDTH
 from roboshard.store import split_reference
 from roboshard.store.fingerprint import source_files
 from roboshard.store.storage import FileInfo, Storage, open_storage
 from roboshard.transforms.geometry import Size
+from roboshard.yaml_file import expand_path, read_yaml
 
 _ALSO_UNDER_MODEL = ("action_chunk_size", "action_dim", "state_dim")
 
@@ -27,10 +27,14 @@ def _as_given(_: str, value: Any) -> Any:
     return value
 
 
+def _path(name: str, value: Any) -> str:
+    return expand_path(name, settings.text(name, value))
+
+
 @dataclass(frozen=True)
 class DatasetEntry:
     name: str = setting("", settings.text)
-    dir: str = setting("", settings.text)
+    dir: str = setting("", _path)
     weight: float = setting(1.0, real(0))
     camera_keys: tuple[str, ...] | None = setting(None, settings.names)
 
@@ -47,7 +51,7 @@ class DatasetEntry:
 class DataSection:
     """The keys under `data`, but for `datasets`."""
 
-    shard_root: str = setting("./shards", settings.text)
+    shard_root: str = setting("./shards", _path)
     camera_keys: tuple[str, ...] | None = setting(None, settings.names)
     val_ratio: float = setting(0.0, real(0, 1))
     action_chunk_size: int = setting(16, integer(1, MAX_CHUNK))
@@ -118,7 +122,7 @@ def _dataset(where: str, value: Any, data: DataSection) -> DatasetEntry:
     _check_keys(f"{where}.", given, settings.keys(DatasetEntry))
     if "dir" not in given:
         raise ConfigError(f"{where} has no dir.")
-    folder = settings.text(f"{where}.dir", given["dir"])
+    folder = _path(f"{where}.dir", given["dir"])
     name = os.path.basename(os.path.abspath(split_reference(folder)[0]))
     entry = settings.parse(
         DatasetEntry, {"name": name, "camera_keys": data.camera_keys} | given, f"{where}.{{}}".format

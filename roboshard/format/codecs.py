@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import simplejpeg
@@ -10,7 +10,7 @@ import simplejpeg
 from roboshard.format import npy, tar
 from roboshard.transforms.geometry import Pixels
 
-CODECS = ("raw", "zstd", "jpeg")
+CODECS: tuple[Literal["raw", "zstd", "jpeg"], ...] = ("raw", "zstd", "jpeg")
 ZSTD_LEVEL = 1
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from roboshard.atomic import new_file
 from roboshard.cli import Command, show
 from roboshard.config import settings
 from roboshard.errors import ConfigError
@@ -113,7 +114,7 @@ def write_video(episode: Playback, path: Path) -> None:
     side = 288
     widths = [min(max(round(side * camera.width / camera.height), 8), 4 * side) for camera in cameras]
     layout, said = _Page(episode, max(640, sum(widths)), (side + _LINE) * bool(cameras)), episode.instructions()
-    with VideoFile(path, episode.version.manifest.fps or 10, keyframes=30) as video:
+    with new_file(path) as draft, VideoFile(draft, episode.version.manifest.fps or 10, keyframes=30) as video:
         for step, pictures in enumerate(_pictures(episode, range(episode.length))):
             page = layout.draw(said[step], [step])
             for place, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
@@ -135,8 +136,8 @@ def _run(arguments: argparse.Namespace) -> None:
     if path.suffix.lower() == ".mp4":
         write_video(episode, path)
     elif path.suffix.lower() in (".png", ".jpg", ".jpeg"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        contact_sheet(episode).save(path)
+        with new_file(path) as draft:
+            contact_sheet(episode).save(draft)
     else:
         raise ConfigError(f"--output must end in .png, .jpg or .mp4, and is {path}.")
     show(path)

@@ -8,8 +8,9 @@ from collections import Counter
 from roboshard.cli import Command, show
 from roboshard.cli.progress import format_bytes
 from roboshard.errors import ConfigError, StoreError
-from roboshard.store import Store, damage, receipts, split_reference
+from roboshard.store import Store, damage, receipts, scans, split_reference
 from roboshard.store.leases import Lease
+from roboshard.store.receipts import Receipt
 from roboshard.store.storage import FileInfo
 
 _OURS = re.compile(r"shards/[0-9a-f]{64}\.tar|objects/[0-9a-f]{64}\.(npy|json)|provenance/[0-9a-f]{64}\.json")
@@ -38,18 +39,23 @@ def _needed(store: Store) -> set[str]:
         raise StoreError(f"{error} Nothing is collected until that is mended or removed.") from None
 
 
+def _is_of_use(receipt: Receipt | None, needed: set[str], has_skipped: bool) -> bool:
+    """Whether it spares a rerun of some version's build a shard. One of text embeddings only repeats a table."""
+    if receipt is None:
+        return False
+    return receipt.shard.path in needed if receipt.shard else bool(receipt.faults) and has_skipped
+
+
 def _garbage(store: Store) -> list[FileInfo]:
     """Receipts first, so that none outlives its shard."""
     storage = store.storage
     stored = [file for folder in ("shards", "objects", "provenance") for file in storage.list(folder)]
     needed = _needed(store)
-    useless = {
-        path
-        for path, receipt in receipts.load_all(storage)
-        if receipt is None or (receipt.shard and receipt.shard.path not in needed)
-    }
+    has_skipped = any(store.open(id).manifest.exclusions for id in store.ids())
+    useless = {path for path, receipt in receipts.load_all(storage) if not _is_of_use(receipt, needed, has_skipped)}
     useless |= {f"{damage.MARKS}/{path}" for path in damage.marked(storage) - needed}
     work = [file for folder in (receipts.FOLDER, damage.MARKS) for file in storage.list(folder) if file.path in useless]
+    work += storage.list(scans.FOLDER)
     return work + [file for file in stored if file.path not in needed and _OURS.fullmatch(file.path)]
 
 

@@ -5,14 +5,11 @@ A deleter that sees anyone gives up, and a writer waits for a deleter. A lease i
 """
 
 import contextlib
-import hashlib
 import logging
 import os
-import platform
 import secrets
 import threading
 import time
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +17,7 @@ import psutil
 from typing_extensions import Self
 
 from roboshard.errors import RoboshardError, StorageError, StoreError
+from roboshard.machine import machine_id
 from roboshard.store.storage import Storage
 
 FOLDER = "work/leases"
@@ -30,18 +28,8 @@ _TRUSTED = 0.4  # of the expiry; the rest is for the holder's last requests to l
 _log = logging.getLogger("roboshard")
 
 
-@cache
-def _machine() -> str:
-    """Equal for processes that can look each other up by id."""
-    try:
-        known = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        known = secrets.token_hex()
-    return hashlib.sha256((platform.node() + known).encode()).hexdigest()[:16]
-
-
 def _has_ended(machine: str, pid: str) -> bool:
-    if machine != _machine() or not pid.isdecimal():
+    if machine != machine_id() or not pid.isdecimal():
         return False
     try:
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
@@ -54,7 +42,7 @@ def _has_ended(machine: str, pid: str) -> bool:
 class Lease:
     def __init__(self, storage: Storage, kind: Literal["write", "delete"]) -> None:
         self.storage, self._kind = storage, kind
-        self.path = f"{FOLDER}/{kind}.{_machine()}.{os.getpid()}.{secrets.token_hex(8)}"
+        self.path = f"{FOLDER}/{kind}.{machine_id()}.{os.getpid()}.{secrets.token_hex(8)}"
         self._released, self._lapsed = threading.Event(), False
         self._renewer = threading.Thread(target=self._keep, daemon=True)
 

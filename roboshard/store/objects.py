@@ -1,13 +1,12 @@
 """A version's objects: writing them, and opening them on this machine, through a local copy if they are remote."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import platformdirs
 import xxhash
 
+from roboshard.disk import home_folder, writing_to
 from roboshard.errors import DamagedError, NotFoundError
 from roboshard.format import npy
 from roboshard.format.manifest import Blob, Table, object_path
@@ -51,11 +50,6 @@ def write_table(storage: Storage, dtype: np.dtype[Any], shape: tuple[int, ...], 
     return Table(data, write_object(storage, [npy.dumps(np.array(checksums, "<u8"))], "npy"))
 
 
-def home_folder() -> str:
-    """Where this machine keeps what it can fetch or work out again."""
-    return os.environ.get("ROBOSHARD_HOME") or platformdirs.user_cache_dir("roboshard")
-
-
 def local_path(storage: Storage, path: str, blob: Blob) -> str:
     """Where an object can be opened on this machine. Objects are named by content, so a copy never goes stale."""
     if storage.is_local:
@@ -64,7 +58,8 @@ def local_path(storage: Storage, path: str, blob: Blob) -> str:
     if mirror.stat(path) is None:
         from filelock import FileLock  # it imports asyncio, which would slow every local start
 
-        with FileLock(mirror.url("lock")):  # one rank downloads while the machine's others wait
+        # One rank downloads while the machine's others wait.
+        with writing_to(mirror.location), FileLock(mirror.url("lock")):
             if mirror.stat(path) is None:
                 _fetch(storage, mirror, path, blob)
     return mirror.url(path)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from roboshard.config import settings
-from roboshard.config.settings import boolean, flag, flagged, flagged_choice, integer, real, text
+from roboshard.config.settings import boolean, flag, flagged, flagged_choice, integer, optional_folder, real, text
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import MAX_CHUNK
 from roboshard.loaders.options import ORDERS, byte_count
@@ -79,7 +79,7 @@ class TrainConfig:
     gamma: float = flagged(GAMMA, real(0, 1), "0.99", "the discount in that advantage")
     order: str | None = flagged_choice(None, ORDERS, "of the samples; default: interleaved on an object store")
     read_ahead: str | None = flagged(None, _size, "1GB", "memory for data that is read ahead, for each GPU")
-    cache_dir: str | None = flagged(None, text, "DIR", "keep what is read from an object store here")
+    cache_dir: str | None = flagged(None, optional_folder, "DIR", "keep what is read from an object store here")
     cache_limit: str | None = flagged(None, _size, "200GB", "the most that the cache holds")
     job_name: str | None = flagged(None, _job_name, "NAME", "what the run is called; default: the policy's name")
     batch_size: int = flagged(16, integer(1, 65_536), "16", "samples at a time on each GPU")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from roboshard.config import settings
-from roboshard.config.yaml_file import read_flags
 from roboshard.errors import ConfigError
 from roboshard.store import load_version
 from roboshard.store.episode_ranges import Ranges
@@ -15,6 +14,7 @@ from roboshard.store.marks import Marks
 from roboshard.store.version import Version
 from roboshard.train.loop.config import TrainConfig
 from roboshard.train.runs.folder import Run, Start, resuming
+from roboshard.yaml_file import read_flags
 
 
 @dataclass(frozen=True, kw_only=True)

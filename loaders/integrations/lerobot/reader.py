@@ -16,6 +16,7 @@ from lerobot.datasets.dataset_reader import BaseDatasetReader
 from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_indices
 
 from roboshard.config.settings import refuse_unknown
+from roboshard.disk import home_folder, writing_to
 from roboshard.errors import ConfigError, DamagedError, StoreError
 from roboshard.format.manifest import Camera
 from roboshard.format.npy import Array
@@ -26,7 +27,6 @@ from roboshard.loaders.integrations.recorded import RecordedSteps, in_split, wit
 from roboshard.loaders.views.selection import Selection
 from roboshard.store import load_version
 from roboshard.store.episode_ranges import Ranges
-from roboshard.store.objects import home_folder
 from roboshard.store.version import Version
 from roboshard.transforms.chunking import Ints, Mask
 
@@ -204,10 +204,11 @@ def localize_root(
         raise FileNotFoundError(str(error)) from None
     name = hashlib.sha256(f"{version} {metadata.version('roboshard')}".encode()).hexdigest()[:32]
     folder = Path(home_folder(), "lerobot", name)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):  # one rank writes it while the machine's others wait
-        if not folder.exists():
-            write_folder(version, folder, FolderOptions())
+    with writing_to(folder.parent):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):  # one rank writes it while the machine's others wait
+            if not folder.exists():
+                write_folder(version, folder, FolderOptions())
     return folder
 
 

@@ -48,6 +48,10 @@ class _Place:
     data: Pointer | BadEpisode
     cameras: dict[str, Pointer | BadEpisode | None]  # None where the pictures are in the parquet
 
+    @property
+    def data_path(self) -> str:
+        return self.data.path if isinstance(self.data, Pointer) else ""
+
 
 def _is_pointer(key: str) -> bool:
     return key.startswith(("videos/", "data/", "dataset_"))
@@ -156,9 +160,10 @@ class LeRobotSource:
         numbers = sorted(places)
         held_out = self._info.held_out.mask(np.array(numbers))
         others: Split | None = "train" if held_out.any() else None
+        splits: list[Split | None] = ["val" if is_held_out else others for is_held_out in held_out]
         return [
-            Episode(number, str(number), number // BLOCK, places[number], "val" if is_held_out else others)
-            for number, is_held_out in zip(numbers, held_out, strict=True)
+            Episode(number, str(number), number // BLOCK, places[number], split, places[number].data_path)
+            for number, split in zip(numbers, splits, strict=True)
         ]
 
     def _without_records(self) -> dict[int, BadEpisode]:

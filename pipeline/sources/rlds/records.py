@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from collections.abc import Callable
 
 import google_crc32c
 
@@ -12,6 +13,7 @@ from roboshard.store.storage import FileInfo, Storage
 MAX_RECORD_BYTES = 2**31 - 1  # protobuf's own limit
 _HEAD = struct.Struct("<QI")  # the payload's length, and the checksum of that
 _TAIL = 4  # bytes: the payload's checksum
+_SHORTEST_HOP, _LONGEST_HOP = 16 << 10, 256 << 10  # bytes that a skim fetches at a time
 
 
 def masked_crc(data: bytes) -> int:
@@ -28,11 +30,12 @@ class TFRecordFile:
         self._offsets = [0]
         self.close = self._stream.close
 
+    def _cut(self, record: int) -> BadEpisode:
+        return BadEpisode("cut file", f"{self.info.path} ends at byte {self.info.size:,}, in or before record {record}")
+
     def _bytes(self, offset: int, count: int, record: int) -> bytes:
         if offset + count > self.info.size:
-            raise BadEpisode(
-                "cut file", f"{self.info.path} ends at byte {self.info.size:,}, in or before record {record}"
-            )
+            raise self._cut(record)
         pieces = []
         with self._stream.decoding("unreadable record"):
             self._stream.seek(offset)
@@ -63,14 +66,29 @@ class TFRecordFile:
     def ends_after(self, record: int) -> bool:
         return self.locate(record + 1) == self.info.size
 
+    def unchecked(self, record: int) -> tuple[int, Callable[[int, int], bytes]]:
+        """For a skim: a record's length, and a function that reads from it, given a start and a count."""
+        self._stream.read_ahead(_SHORTEST_HOP)
+        offset = self.locate(record)
+        length = self._length(offset, record)
+        if offset + _HEAD.size + length + _TAIL > self.info.size:
+            raise self._cut(record)
+        # Enough for the numbers between two cameras to take a request or two.
+        self._stream.read_ahead(min(max(length // 64, _SHORTEST_HOP), _LONGEST_HOP))
+        self._note_end(record, offset, length)
+        return length, lambda start, count: self._bytes(offset + _HEAD.size + start, count, record)
+
     def read(self, record: int, offset: int) -> bytes:
         length = self._length(offset, record)
         payload = self._bytes(offset + _HEAD.size, length, record)
         if masked_crc(payload) != int.from_bytes(self._bytes(offset + _HEAD.size + length, _TAIL, record), "little"):
             raise BadEpisode("damaged record", f"record {record} of {self.info.path} fails its CRC")
+        self._note_end(record, offset, length)
+        return payload
+
+    def _note_end(self, record: int, offset: int, length: int) -> None:
         if offset == self._offsets[-1] and record == len(self._offsets) - 1:
             self._offsets.append(offset + _HEAD.size + length + _TAIL)
-        return payload
 
 
 class ArrayRecordFile:

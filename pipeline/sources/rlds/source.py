@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -19,14 +19,16 @@ from roboshard.pipeline.sources.base import (
     Description,
     Episode,
     Picture,
+    Skimmable,
     Steps,
 )
 from roboshard.pipeline.sources.cameras import StillCamera
 from roboshard.pipeline.sources.json_files import read_object, whole_number
 from roboshard.pipeline.sources.rlds.cameras import find_camera, is_stand_in, read_picture
 from roboshard.pipeline.sources.rlds.example import Example
-from roboshard.pipeline.sources.rlds.features import read_fields
+from roboshard.pipeline.sources.rlds.features import Field, read_fields
 from roboshard.pipeline.sources.rlds.records import RECORD_FILES, ArrayRecordFile, TFRecordFile
+from roboshard.pipeline.sources.rlds.skim import without_pictures
 from roboshard.store.storage import FileInfo, Storage
 
 INFO, FEATURES = "dataset_info.json", "features.json"
@@ -52,6 +54,7 @@ class Pictures:
     record: int
     offset: int
     camera: StillCamera
+    steps: int
 
 
 def find_dataset(files: Sequence[FileInfo]) -> str | None:
@@ -70,7 +73,13 @@ def find_dataset(files: Sequence[FileInfo]) -> str | None:
     return None
 
 
-class RldsSource:
+def _check_length(example: Example, field: Field, length: int) -> None:
+    count = example.count(field)
+    if count != (length if field.per_step else 1):
+        raise BadEpisode("wrong length", f"{field.key} in {example.where} has {count} of {length} steps")
+
+
+class RldsSource(Skimmable):
     def __init__(self, storage: Storage, files: Sequence[FileInfo], folder: str) -> None:
         self.storage = storage
         self._files = {file.path.removeprefix(folder): file for file in files if file.path.startswith(folder)}
@@ -171,33 +180,57 @@ class RldsSource:
         if place.file is None:
             raise BadEpisode("missing data file", f"{place.path} does not exist")
         offset = self._records(place.file).locate(place.record)
-        example = self._example(place.file, place.record, offset)
-        used = [self._fields[name] for name in (*columns, *place.cameras) if name in self._fields]
+        return self._steps(episode, columns, self._example(place.file, place.record, offset), skipped=())
+
+    def skim(self, episode: Episode, columns: Sequence[str]) -> Steps | None:
+        place: _Place = episode.place
+        # A camera of plain numbers shows that it is not black only when it is read.
+        encoded = [key for key in place.cameras if self._fields[key].kind != "number"]
+        if place.file is None or not encoded or self._format != "tfrecord":
+            return None
+        records = self._records(place.file)
+        assert isinstance(records, TFRecordFile)
+        unused = [key for key in self._cameras if key not in place.cameras]
+        length, read = records.unchecked(place.record)
+        payload, left_out = without_pictures(length, read, self._stored_keys(encoded), self._stored_keys(unused))
+        skipped = [key for key in encoded if self._fields[key].key in left_out]
+        if not skipped:  # then the record might never be read whole
+            return None
+        return self._steps(episode, columns, Example(payload, f"record {place.record} of {place.path}"), skipped)
+
+    def _stored_keys(self, names: Sequence[str]) -> set[str]:
+        return {self._fields[name].key for name in names}
+
+    def _steps(self, episode: Episode, columns: Sequence[str], example: Example, skipped: Sequence[str]) -> Steps:
+        """`skipped` names the cameras that the example lacks, which are known not to be black."""
+        place: _Place = episode.place
+        assert place.file
+        present = [key for key in place.cameras if key not in skipped]
+        used = [self._fields[name] for name in (*columns, *present) if name in self._fields]
         if not any(field.per_step for field in used):  # then any other field tells the length
             used += [field for field in self._fields.values() if field.per_step and field.kind != "other"][:1]
-        counts = {field.key: example.count(field) for field in used}
-        length = max((counts[field.key] for field in used if field.per_step), default=0)
+        counts = [example.count(field) for field in used]
+        length = max((count for field, count in zip(used, counts, strict=True) if field.per_step), default=0)
         if not length:
             raise BadEpisode("no rows", f"{example.where} has no steps")
         for field in used:
-            if counts[field.key] != (length if field.per_step else 1):
-                raise BadEpisode(
-                    "wrong length", f"{field.key} in {example.where} has {counts[field.key]} of {length} steps"
-                )
+            _check_length(example, field, length)
         own = {"episode_index": episode.number, "length": length}
         values = {n: example.column(self._fields[n]) if n in self._fields else np.full((1, 1), own[n]) for n in columns}
         values = {name: np.broadcast_to(column, (length, *column.shape[1:])) for name, column in values.items()}
         warnings = {}
         if place.is_last and not self._records(place.file).ends_after(place.record):
             warnings["surplus"] = f"{place.path} goes on after the last record that {INFO} lists; the rest is ignored"
-        cameras = {key: self._cameras[key] for key in place.cameras}
-        black = [key for key, camera in cameras.items() if is_stand_in(example, self._fields[key], camera, length)]
+        black = [key for key in present if is_stand_in(example, self._fields[key], self._cameras[key], length)]
         if black:
             warnings["black camera"] = f"{', '.join(black)} is black throughout, so it is masked"
+        offset = self._records(place.file).locate(place.record)
         footage = tuple(
-            None if key in black else Pictures(place.file, place.record, offset, cameras[key]) for key in cameras
+            None if key in black else Pictures(place.file, place.record, offset, self._cameras[key], length)
+            for key in place.cameras
         )
-        return Steps(length, values, footage, (place.file,), {}, warnings, ends_without_action=self._is_last(example))
+        steps = Steps(length, values, footage, (place.file,), {}, warnings)
+        return replace(steps, ends_without_action=self._is_last(example), is_skimmed=bool(skipped))
 
     def _is_last(self, example: Example) -> bool:
         """Whether the final step is flagged as an episode's last, whose action RLDS leaves undefined."""
@@ -213,6 +246,8 @@ class RldsSource:
             yield from [[None] * len(footage)] * (stop - start)
             return
         example = self._example(first.file, first.record, first.offset)
+        for pictures in filter(None, footage):  # a skim has not counted them
+            _check_length(example, self._fields[pictures.camera.info.key], pictures.steps)
         cameras = [pictures and pictures.camera for pictures in footage]
         for step in range(start, stop):
             yield [read_picture(example, self._fields[c.info.key], c, step) if c else None for c in cameras]

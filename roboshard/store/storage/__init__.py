@@ -4,7 +4,7 @@ import os
 import re
 from urllib.parse import unquote, urlsplit
 
-from roboshard.errors import ConfigError
+from roboshard.errors import ConfigError, suggest
 from roboshard.store.storage.base import Draft, FileInfo, Storage
 from roboshard.store.storage.local import LocalStorage
 
@@ -41,6 +41,11 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
         return LocalStorage(unquote(urlsplit(location).path))
     if "://" not in location:
         return LocalStorage(location)
-    from roboshard.store.storage.remote import RemoteStorage  # obstore starts threads, which local users can do without
+    from roboshard.store.storage import remote, s3  # obstore starts threads, which local users can do without
 
-    return RemoteStorage(location)
+    kinds = {"s3": s3.S3Storage, "gs": remote.GoogleStorage, "az": remote.AzureStorage}
+    kinds |= {"https": remote.RemoteStorage, "http": remote.RemoteStorage}
+    scheme = location.partition("://")[0]
+    if scheme not in kinds:
+        raise ConfigError(f"{location} has the unknown scheme {scheme!r}. {suggest(scheme, kinds)}")
+    return kinds[scheme](location)

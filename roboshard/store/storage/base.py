@@ -11,7 +11,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO
 
+from roboshard.disk import temporary_file, writing_to
 from roboshard.errors import StorageError, StoreError
+from roboshard.store.storage.saved_reads import SavedReads
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,7 @@ class Storage(ABC):
     location: str
     can_list = True
     is_local = False  # whether `url` gives paths that this machine can open
+    is_remote = False  # whether each read costs a request
 
     @abstractmethod
     def stat(self, path: str) -> FileInfo | None: ...
@@ -87,19 +90,23 @@ class Storage(ABC):
         """Write a small file if what it holds (None if it is absent) is `expected`, with no other swap in between."""
 
     @abstractmethod
-    def scratch(self) -> IO[bytes]:
-        """A local temporary file that vanishes when closed, or when the process dies."""
-
-    @abstractmethod
     def delete(self, path: str) -> None: ...
 
     @abstractmethod
     def sweep(self, alone: Callable[[], bool] | None = None) -> None:
         """Remove the drafts of writers that died. `alone` says whether no other writer is alive, if that is known."""
 
+    def scratch(self) -> AbstractContextManager[IO[bytes]]:
+        """A local temporary file that vanishes when closed, or when the process dies."""
+        return temporary_file()
+
     def free_bytes(self) -> float:
         """How much more it can hold."""
         return math.inf
+
+    def saving_reads(self, saved: SavedReads | None) -> AbstractContextManager[None]:
+        """While it is open, a remote storage takes ranges from `saved` or adds them to it. None pauses that."""
+        return contextlib.nullcontext()
 
     def is_mounted(self) -> bool:
         """False on a machine that does not have its folder."""
@@ -115,7 +122,7 @@ class Storage(ABC):
     @contextlib.contextmanager
     def on_disk(self, file: FileInfo) -> Iterator[str]:
         """A path on this machine that has the file as it was listed, for a library that opens only paths."""
-        with tempfile.NamedTemporaryFile() as copy:
+        with writing_to(None), tempfile.NamedTemporaryFile() as copy:
             copy.writelines(self.blocks(file))
             copy.flush()
             yield copy.name

@@ -1,110 +1,78 @@
-"""obstore clients, configured from the URL, the usual environment variables and AWS profiles."""
+"""obstore clients for web servers, Google Cloud Storage and Azure. aws.py has those for S3."""
 
-import contextlib
-import os
-import re
-from collections.abc import Callable
-from datetime import datetime, timedelta, timezone
+import math
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from roboshard.errors import ConfigError
+from roboshard.store.storage.buckets import Bucket, variable
 
 Client = S3Store | GCSStore | AzureStore | HTTPStore
 
-SCHEMES = ("s3", "gs", "az", "https", "http")
-_STALL = timedelta(seconds=30)
+_LONGEST_REQUEST = timedelta(hours=1)
 
 
-def connect(url: str, headers: dict[str, str]) -> Client:
-    """A client that tries each request once: retries are ours, so that one deadline covers them all."""
-    scheme, _, rest = url.partition("://")
-    bucket, _, prefix = rest.partition("/")
-    options: Any = {"timeout": timedelta(hours=1), "read_timeout": _STALL, "connect_timeout": _STALL}
-    common: dict[str, Any] = {"client_options": options, "retry_config": {"max_retries": 0}}
-    if scheme in ("http", "https"):
-        options.update(allow_http=scheme == "http", default_headers=headers)
-        return HTTPStore(url, **common)
-    common["prefix"] = prefix or None
-    if scheme == "s3":
-        settings = _aws_settings()
-        options["allow_http"] = settings.get("endpoint", "").startswith("http://")
-        return S3Store(bucket, **settings, **common)
-    endpoint = _variable("GOOGLE_BASE_URL" if scheme == "gs" else "AZURE_STORAGE_ENDPOINT")
-    options["allow_http"] = endpoint.startswith("http://")
-    return GCSStore(bucket, **common) if scheme == "gs" else AzureStore(bucket, **common)
+@dataclass(frozen=True)
+class Patience:
+    """How long a client waits.
 
+    Args:
+        stall: Seconds after which a request with no progress fails.
+        retry_for: Seconds for which obstore itself retries a request. That is only for calls that make many
+            requests, a listing or an upload, where a retry from outside would repeat them all.
+    """
 
-def abort_uploads(url: str, alone: Callable[[], bool]) -> None:
-    """Drop a store's unfinished S3 uploads, which are billed and never listed. obstore has no call for this."""
-    import botocore.session
-    from botocore.config import Config
-    from botocore.exceptions import BotoCoreError, ClientError
+    stall: float
+    retry_for: float = 0.0
 
-    if _is_anonymous():
-        return
-    bucket, _, prefix = f"{url}/".removeprefix("s3://").partition("/")
-    ours = re.compile(re.escape(prefix) + r"(shards|objects)/[0-9a-f]{64}\.\w+")
-    settings, config = _aws_settings(), Config(connect_timeout=5, read_timeout=30, retries={"total_max_attempts": 2})
-    with contextlib.suppress(BotoCoreError, ClientError, ValueError):  # the keys may not allow it
-        client = botocore.session.Session().create_client(
-            "s3", settings.get("region"), endpoint_url=settings.get("endpoint"), config=config
-        )
-        with contextlib.closing(client):
-            pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
-            found = [upload for page in pages for upload in page.get("Uploads", ()) if ours.fullmatch(upload["Key"])]
-            # Asked after the listing: whoever began one of these held a lease by then.
-            for upload in found if found and alone() else ():
-                client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
-
-
-def _is_anonymous() -> bool:
-    return bool(re.fullmatch("1|true|yes|on", _variable("AWS_SKIP_SIGNATURE"), re.IGNORECASE))
-
-
-def _variable(*names: str) -> str:
-    return next(filter(None, map(os.environ.get, names)), "")
-
-
-def _aws_settings() -> dict[str, Any]:
-    """What obstore does not find by itself: all that a profile holds, and the endpoint's newer names."""
-    settings: dict[str, Any] = {
-        "endpoint": _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-        "region": _variable("AWS_REGION", "AWS_DEFAULT_REGION"),
-    }
-    files = (
-        _variable("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials",
-        _variable("AWS_CONFIG_FILE") or "~/.aws/config",
-    )
-    if _variable("AWS_PROFILE") or any(Path(file).expanduser().is_file() for file in files):
-        settings = _aws_profile() | {name: value for name, value in settings.items() if value}
-    return {name: value for name, value in settings.items() if value}
-
-
-def _aws_profile() -> dict[str, Any]:
-    import botocore.exceptions
-    import botocore.session
-
-    session = botocore.session.Session()
-    try:
-        profile = session.get_scoped_config()
-        credentials = None if _is_anonymous() or _variable("AWS_ACCESS_KEY_ID") else session.get_credentials()
-    except botocore.exceptions.BotoCoreError as error:
-        raise ConfigError(f"The AWS profile cannot be used: {error}") from None
-    settings = {"region": profile.get("region"), "endpoint": profile.get("endpoint_url")}
-    if credentials is None:
-        return settings
-
-    def provide() -> dict[str, Any]:
-        # botocore renews temporary keys at least ten minutes before they expire.
-        keys = credentials.get_frozen_credentials()
-        return {
-            "access_key_id": keys.access_key,
-            "secret_access_key": keys.secret_key,
-            "token": keys.token,
-            "expires_at": datetime.now(timezone.utc) + timedelta(minutes=9),
+    def options(self, endpoint: str) -> dict[str, Any]:
+        """The arguments that every kind of client takes."""
+        client = {
+            "timeout": _LONGEST_REQUEST,
+            "read_timeout": timedelta(seconds=self.stall),
+            "connect_timeout": timedelta(seconds=min(self.stall, 30)),
+            "allow_http": endpoint.startswith("http://"),
         }
+        # A count, since obstore's time limit starts with the first attempt, which a slow link makes long.
+        retries = {
+            "max_retries": 4 + math.ceil(self.retry_for / 4) if self.retry_for else 0,
+            "retry_timeout": _LONGEST_REQUEST,
+            "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=5), "base": 2},
+        }
+        return {"client_options": client, "retry_config": retries}
 
-    return settings | {"credential_provider": provide}
+
+def web_client(url: str, patience: Patience) -> HTTPStore:
+    return HTTPStore(url, **patience.options(url))
+
+
+def google_client(bucket: Bucket, prefix: str, patience: Patience) -> GCSStore:
+    endpoint = bucket.endpoint or variable("GOOGLE_BASE_URL")
+    given = {"base_url": endpoint, "application_credentials": bucket.key_file, "skip_signature": bucket.is_anonymous}
+    if bucket.key_file and variable("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT"):
+        given["service_account"] = bucket.key_file  # obstore would prefer the variable's
+    return GCSStore(bucket.name, prefix=prefix or None, **_only_set(given), **patience.options(endpoint))
+
+
+def azure_client(bucket: Bucket, prefix: str, patience: Patience) -> AzureStore:
+    endpoint = bucket.endpoint or variable("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")
+    given = {"endpoint": endpoint, "account_name": bucket.account, "skip_signature": bucket.is_anonymous}
+    if bucket.key_file:
+        try:
+            key = Path(bucket.key_file).read_text().strip()
+        except OSError as error:
+            raise ConfigError(f"Cannot read the key_file {bucket.key_file}: {error.strerror}.") from None
+        if "sig=" in key:
+            given |= {"sas_key": key, "credential_type": "sas_token"}
+        else:
+            given |= {"account_key": key, "credential_type": "access_key"}
+    return AzureStore(bucket.name, prefix=prefix or None, **_only_set(given), **patience.options(endpoint))
+
+
+def _only_set(settings: dict[str, Any]) -> dict[str, Any]:
+    """obstore finds the others in its own variables."""
+    return {name: value for name, value in settings.items() if value}

@@ -8,18 +8,23 @@ import secrets
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from roboshard.atomic import flush, move_into_place
+from roboshard.disk import writing_to
 from roboshard.errors import NotFoundError
+from roboshard.machine import machine_id
 from roboshard.store.storage.base import Draft, FileInfo, Storage, changed, is_hidden
 from roboshard.store.storage.swapping import swap_file
 
 _DRAFTS = "work/drafts"
 _WRITEBACK = 16 << 20
+_MINUTE = 60
+_DAY = 24 * 3600
 
 
 class _DraftFile(io.FileIO):
@@ -120,15 +125,21 @@ class LocalStorage(Storage):
 
     def swap(self, path: str, expected: Callable[[bytes | None], bool], data: bytes) -> bool:
         target = Path(self.url(path))
-        swapped = swap_file(target, expected, data)
-        flush(target.parent)
+        with writing_to(self.location):
+            swapped = swap_file(target, expected, data)
+            flush(target.parent)
         return swapped
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[Draft]:
+        with writing_to(self.location), self._draft() as draft:
+            yield draft
+
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[Draft]:
         os.makedirs(self.url(_DRAFTS), exist_ok=True)
         while True:
-            name = Path(self.url(_DRAFTS), secrets.token_hex(16))
+            name = Path(self.url(_DRAFTS), f"{machine_id()}.{secrets.token_hex(16)}")
             raw = _DraftFile(name, "xb")
             with contextlib.suppress(OSError):  # a file system without locks is never swept either
                 fcntl.flock(raw, fcntl.LOCK_EX)
@@ -148,17 +159,28 @@ class LocalStorage(Storage):
         move_into_place(name, target)
 
     def sweep(self, alone: Callable[[], bool] | None = None) -> None:
-        """A live writer holds a lock on its draft, so this is safe at any time."""
-        for name in Path(self.url(_DRAFTS)).glob("*"):
-            with contextlib.suppress(OSError), open(name, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                name.unlink()
+        """A live writer holds a lock on its draft, but on NFS and Lustre only its own machine may see that lock."""
+        drafts = list(Path(self.url(_DRAFTS)).glob("*"))
+        foreign = {name for name in drafts if not name.name.startswith(machine_id())}
+        # Asked after the listing: whoever began a large file held a lease by then. A small one takes moments.
+        longest_pause = _MINUTE if foreign and alone and alone() else _DAY
+        for name in drafts:
+            with contextlib.suppress(OSError):
+                if name in foreign and time.time() - name.stat().st_mtime < longest_pause:
+                    continue
+                with open(name, "r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    name.unlink()
 
-    def scratch(self) -> IO[bytes]:
-        return tempfile.TemporaryFile(dir=self._nearest_folder())  # /tmp is often small, or memory
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[IO[bytes]]:
+        # On the store's own disk, since /tmp is often small, or memory.
+        with writing_to(self.location), tempfile.TemporaryFile(dir=self._nearest_folder()) as file:
+            yield file
 
     def delete(self, path: str) -> None:
-        Path(self.url(path)).unlink(missing_ok=True)
+        with writing_to(self.location):
+            Path(self.url(path)).unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest_folder()).free

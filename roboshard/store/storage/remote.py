@@ -1,25 +1,32 @@
-"""Storage under an s3://, gs://, az:// or https:// prefix."""
+"""Storage behind a URL: what all providers share, and all that https://, gs:// and az:// need."""
 
 import contextlib
 import io
-import os
-import tempfile
+import logging
+import math
+import time
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import IO, Any, TypeVar
 
 from obstore import exceptions
 
-from roboshard.errors import ConfigError, NotFoundError, StoreError, suggest, summary
+from roboshard.errors import ConfigError, NotFoundError, StorageError, StoreError, summary
+from roboshard.store.storage import retry
 from roboshard.store.storage.base import Draft, FileInfo, Storage, changed, is_hidden
-from roboshard.store.storage.clients import SCHEMES, Client, abort_uploads, connect
-from roboshard.store.storage.retry import default_deadline, retrying
+from roboshard.store.storage.buckets import bucket_of
+from roboshard.store.storage.clients import Client, Patience, azure_client, google_client, web_client
+from roboshard.store.storage.ranges import RangeReader
+from roboshard.store.storage.saved_reads import SavedReads
 
 T = TypeVar("T")
 
-_FIRST_WINDOW = 128 << 10
-_LAST_WINDOW = 8 << 20
-_PART = 16 << 20
+PARTS_AT_ONCE = 4
+_PART = 8 << 20
+_PART_SECONDS = 900  # obstore tells nothing of an upload's progress, so a part gets this long in all
+_SMALL_UPLOAD = 64 << 10  # any link carries it before a request counts as stalled
+
+_log = logging.getLogger("roboshard")
 
 
 def _info(path: str, meta: Any) -> FileInfo:
@@ -27,30 +34,69 @@ def _info(path: str, meta: Any) -> FileInfo:
 
 
 class RemoteStorage(Storage):
+    """A web server's folder, and the base of the other providers."""
+
+    is_remote = True
+
     def __init__(self, url: str) -> None:
-        self.location = self._address = url.rstrip("/")
-        scheme = url.partition("://")[0]
-        if scheme not in SCHEMES:
-            raise ConfigError(f"{url} has the unknown scheme {scheme!r}. {suggest(scheme, SCHEMES)}")
-        self.can_list = not scheme.startswith("http")
-        self.deadline = default_deadline()
+        self.location = url.rstrip("/")
+        self.can_list = not url.startswith("http")
+        self.deadline = retry.default_deadline()
+        self._prefix = self.location.partition("://")[2].partition("/")[2]  # below the bucket
+        self._was_accepted = False  # once it was, keys that fail have been rotated, and are not simply wrong
+        self._clients: dict[Patience, Client] = {}
+        self._keys_read = -math.inf  # when they were last read anew
+        self._saved: SavedReads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Each process connects for itself, with its own credentials.
-        return {name: value for name, value in vars(self).items() if name != "client"}
+        return vars(self) | {"_clients": {}, "_keys_read": -math.inf, "_saved": None}
 
-    def headers(self) -> dict[str, str]:
-        return {}
-
-    @cached_property
+    @property
     def client(self) -> Client:
+        return self.client_with(Patience(retry.stall_seconds(self.deadline)))
+
+    def client_with(self, patience: Patience) -> Client:
+        clients = self._clients  # another thread may replace them meanwhile
+        if patience not in clients:
+            with self._connecting():
+                clients[patience] = self._connect(patience)
+        return clients[patience]
+
+    def _connect(self, patience: Patience) -> Client:
+        return web_client(self.location, patience)
+
+    @contextlib.contextmanager
+    def _connecting(self) -> Iterator[None]:
         try:
-            return connect(self._address, self.headers())
+            yield
         except (exceptions.BaseError, ValueError) as error:
+            if self._was_accepted:  # a file of keys may be half written
+                raise retry.KeysError(summary(error)) from None
             raise ConfigError(f"Cannot use {self.location}: {summary(error)}") from None
 
+    def _forget_keys(self) -> None:
+        self._clients = {}
+
+    def recover(self, error: BaseException, url: str) -> None:
+        """Get ready to try a failed request again, or raise if that is of no use."""
+        if not (retry.lacks_keys(error) or (self._was_accepted and retry.rejects_keys(error))):
+            retry.raise_if_final(error, url)
+            return
+        if time.monotonic() - self._keys_read > 60:
+            found = f"The keys for {self.location} are missing or out of date, and are read again"
+            _log.warning("%s for up to %g s. (%s)", found, self.deadline, summary(error))
+        self._read_keys_again()
+
+    def _read_keys_again(self) -> None:
+        if time.monotonic() - self._keys_read > 0.5:  # hundreds of requests fail together
+            self._keys_read = time.monotonic()
+            self._forget_keys()
+
     def _request(self, path: str, request: Callable[[], T]) -> T:
-        return retrying(self.url(path), self.deadline, request)
+        answer = retry.retrying(self.url(path), self.deadline, request, self.recover)
+        self._was_accepted = True
+        return answer
 
     def _refuse_web(self, what: str) -> None:
         if not self.can_list:
@@ -67,21 +113,44 @@ class RemoteStorage(Storage):
 
     def list(self, folder: str = "") -> Iterator[FileInfo]:
         self._refuse_web("listed")
-        for meta in self._request(folder, lambda: self.client.list(folder or None).collect()):
-            if not any(map(is_hidden, meta["path"].split("/"))):
-                yield _info(meta["path"], meta)
+        return (file for file in self._list(folder) if not any(map(is_hidden, file.path.split("/"))))
+
+    def _list(self, folder: str) -> Iterator[FileInfo]:
+        by_page = Patience(retry.stall_seconds(self.deadline), retry_for=self.deadline)
+        for meta in self._request(folder, lambda: self.client_with(by_page).list(folder or None).collect()):
+            yield _info(meta["path"], meta)
 
     def modified(self, path: str) -> float | None:
         return meta["last_modified"].timestamp() if (meta := self._head(path)) else None
 
     def open(self, file: FileInfo) -> io.RawIOBase:
-        return _RangeReader(file.size, partial(self._read_range, file))
+        if "" in file.path.split("/") or min(file.path) < " ":
+            found = f"{self.url(file.path)!r} has a doubled slash or a control character in its name"
+            raise StorageError(f"{found}, and cannot be read. Rename or move it.")
+        return RangeReader(file.size, partial(self._saved_or_read, file))
+
+    @contextlib.contextmanager
+    def saving_reads(self, saved: SavedReads | None) -> Iterator[None]:
+        before = self._saved
+        self._saved = saved
+        try:
+            yield
+        finally:
+            self._saved = before
+
+    def _saved_or_read(self, file: FileInfo, start: int, stop: int) -> memoryview:
+        read = partial(self._read_range, file, start, stop)
+        return self._saved.get((file.path, file.size, file.stamp, start, stop), read) if self._saved else read()
+
+    def blocks(self, file: FileInfo) -> Iterator[bytes]:
+        for start in range(0, file.size, _PART):
+            yield bytes(self._read_range(file, start, min(start + _PART, file.size)))
 
     def _read_range(self, file: FileInfo, start: int, stop: int) -> memoryview:
         def request() -> memoryview:
             result = self.client.get(file.path, options={"range": (start, stop)})
             found = _info(file.path, result.meta)
-            # A web server's ETags can differ from one mirror to the next. The hub's address names a commit instead.
+            # A web server's ETags can differ from one mirror to the next.
             if found.size != file.size or (self.can_list and file.stamp not in ("", found.stamp)):
                 raise changed(self.url(file.path))
             data = memoryview(result.bytes())
@@ -102,7 +171,24 @@ class RemoteStorage(Storage):
 
     def write(self, path: str, data: bytes) -> None:
         self._refuse_web("written to")
-        self._request(path, lambda: self.client.put(path, data, use_multipart=False))
+        self._upload(path, io.BytesIO(data))
+
+    def _upload(self, path: str, file: IO[bytes]) -> None:
+        size = file.seek(0, io.SEEK_END)
+
+        def request() -> None:
+            file.seek(0)
+            if size > _SMALL_UPLOAD:
+                self._upload_large(path, file, size)
+            else:
+                self.client.put(path, file.read(), use_multipart=False)
+
+        self._request(path, request)
+
+    def _upload_large(self, path: str, file: IO[bytes], size: int) -> None:
+        """An object appears only when its last part is in, so a killed upload publishes nothing."""
+        by_part = self.client_with(Patience(_PART_SECONDS, retry_for=self.deadline))
+        by_part.put(path, file, chunk_size=_PART, max_concurrency=PARTS_AT_ONCE)
 
     def swap(self, path: str, expected: Callable[[bytes | None], bool], data: bytes) -> bool:
         def request() -> bool:
@@ -130,20 +216,10 @@ class RemoteStorage(Storage):
     def draft(self) -> Iterator[Draft]:
         self._refuse_web("written to")
         with self.scratch() as file:
-
-            def upload(path: str) -> None:
-                # An object appears only when its last part is in, so a killed upload publishes nothing.
-                file.seek(0)
-                self.client.put(path, file, chunk_size=_PART, max_concurrency=4)
-
-            yield Draft(file, lambda path: self._request(path, partial(upload, path)))
+            yield Draft(file, partial(self._upload, file=file))
 
     def sweep(self, alone: Callable[[], bool] | None = None) -> None:
-        if alone and self.location.startswith("s3://"):
-            abort_uploads(self.location, alone)
-
-    def scratch(self) -> IO[bytes]:
-        return tempfile.TemporaryFile()
+        """Only S3's unfinished uploads can be found."""
 
     def delete(self, path: str) -> None:
         self._refuse_web("written to")
@@ -151,38 +227,19 @@ class RemoteStorage(Storage):
             self._request(path, lambda: self.client.delete(path))
 
 
-class _RangeReader(io.RawIOBase):
-    """A file made of ranged requests. They start small after a seek and double while reading goes straight on."""
+class GoogleStorage(RemoteStorage):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._bucket = bucket_of(url)
 
-    def __init__(self, size: int, fetch: Callable[[int, int], memoryview]) -> None:
-        self._size = size
-        self._fetch = fetch
-        self._position = 0
-        self._start = 0
-        self._window = memoryview(b"")
+    def _connect(self, patience: Patience) -> Client:
+        return google_client(self._bucket, self._prefix, patience)
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
+class AzureStorage(RemoteStorage):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._bucket = bucket_of(url)
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        return self._position
-
-    def readinto(self, buffer: Any, /) -> int:
-        target = memoryview(buffer).cast("B")
-        wanted = max(0, min(len(target), self._size - self._position))
-        done = 0
-        while done < wanted:
-            inside = self._position - self._start
-            if not 0 <= inside < len(self._window):
-                ahead = min(2 * inside, _LAST_WINDOW) if inside == len(self._window) else 0
-                stop = min(self._size, self._position + max(_FIRST_WINDOW, ahead, wanted - done))
-                self._window, self._start, inside = self._fetch(self._position, stop), self._position, 0
-            piece = self._window[inside : inside + wanted - done]
-            target[done : done + len(piece)] = piece
-            done += len(piece)
-            self._position += len(piece)
-        return done
+    def _connect(self, patience: Patience) -> Client:
+        return azure_client(self._bucket, self._prefix, patience)

@@ -1,6 +1,7 @@
 """Reading a settings file."""
 
 import os
+import re
 from typing import Any
 
 import yaml
@@ -10,6 +11,11 @@ from roboshard.errors import ConfigError, suggest
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # with aliases expanded
+MAX_KEYS = 2000  # in one mapping
+
+_PATH_KEYS: tuple[str, ...] = ("source", "store", "stats_from", "append_to", "vae", "text_encoder", "backbone_weights")
+_PATH_KEYS += ("refs", "output", "resume", "cache_dir")
+_VARIABLE = re.compile(r"\$\{([^}]*)\}|^\$([A-Za-z_]\w*)(?=/|$)")
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -25,8 +31,9 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
     try:
-        root = yaml.compose(data, yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+        _check_size(data, path)
+        root = yaml.compose(data, yaml.CSafeLoader)
+    except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must hold `key: value` lines.")
@@ -34,11 +41,13 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     def convert(node: yaml.Node, depth: int) -> Any:
         if depth > MAX_DEPTH or next(budget, None) is None:
-            raise ConfigError(f"{path} nests deeper than {MAX_DEPTH} levels or has over {MAX_VALUES:,} values.")
+            raise _too_large(path)
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
+        if len(node.value) > MAX_KEYS:
+            raise ConfigError(f"{path} has a mapping with more keys than the limit of {MAX_KEYS:,}.")
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
@@ -60,6 +69,41 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return dict(convert(root, 0))
 
 
+def _too_large(path: str | os.PathLike[str]) -> ConfigError:
+    return ConfigError(f"{path} nests deeper than {MAX_DEPTH} levels or has over {MAX_VALUES:,} values.")
+
+
+def _check_size(data: bytes, path: str | os.PathLike[str]) -> None:
+    """Before a tree is made of it, which takes long, and for which libyaml recurses without a limit."""
+    depth = values = 0
+    for event in yaml.parse(data, yaml.CSafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        values += isinstance(event, yaml.NodeEvent)
+        if depth > MAX_DEPTH + 1 or values > MAX_VALUES:
+            raise _too_large(path)
+
+
+def expand_path(key: str, path: str) -> str:
+    """A path from a file as a shell would read it: with ${NAME}, and a leading $NAME or ~, filled in."""
+
+    def fill(match: re.Match[str]) -> str:
+        name = match[1] or match[2] or ""
+        if not os.environ.get(name):
+            raise ConfigError(f"{key} has {match[0][:100]}, and no environment variable of that name is set.")
+        return os.environ[name]
+
+    return os.path.expanduser(_VARIABLE.sub(fill, path))
+
+
+def _expand_paths(key: str, value: Any) -> Any:
+    """Also in a list of paths, and in a mapping from paths to their weights."""
+    if isinstance(value, list):
+        return [_expand_paths(key, item) for item in value]
+    if isinstance(value, dict):
+        return {expand_path(key, path): weight for path, weight in value.items()}
+    return value and expand_path(key, value)
+
+
 def read_flags(path: str | os.PathLike[str], known: list[str]) -> dict[str, Any]:
     """A command's settings from a file. Keys may be spelled like flags."""
     given: dict[str, Any] = {}
@@ -69,5 +113,5 @@ def read_flags(path: str | os.PathLike[str], known: list[str]) -> dict[str, Any]
             raise ConfigError(f"{path}: {key!r} is given twice.")
         if key not in known:
             raise ConfigError(f"{path}: There is no key {key!r}. {suggest(key, known)}")
-        given[key] = value
+        given[key] = _expand_paths(f"{path}: {key}", value) if key in _PATH_KEYS else value
     return given
