@@ -22,6 +22,8 @@ BENCHMARKS = {
     "memory": "memory",
     "scale": "scale",
     "remote": "remote",
+    "first_pass": "first_pass",
+    "refusals": "refusals",
     "openx": "openx",
     "openx_memory": "openx",
     "latents": "openx",

@@ -27,7 +27,7 @@ def decode_and_resize(pictures):
     return len(pictures)
 
 
-def _records():
+def records():
     """A schema, and an episode of g1-v30's frames as JPEG."""
     from tests import rlds
 
@@ -43,7 +43,7 @@ def _records():
 def openx():
     from tests import rlds
 
-    features, episode = _records()
+    features, episode = records()
     pictures = episode["observation/image"]
     source = rlds.write(WORK / "rlds", "g1", features, train=[[episode] * (EPISODES // FILES)] * FILES)
     store, steps = WORK / "rlds-store", EPISODES * STEPS
@@ -63,7 +63,7 @@ def openx_memory():
     """From a file of 4 records to one of 160. A worker that held a file, or leaked records, would grow by 500 MB."""
     from tests import rlds
 
-    features, episode = _records()
+    features, episode = records()
 
     def worker(records):
         folder = rlds.write(WORK / f"rlds-{records}", "g1", features, train=[[episode] * records])

@@ -109,7 +109,7 @@ def _check(steps: Steps, schema: Schema) -> Scanned | None:
     if not all(isinstance(text, str) and len(text) <= MAX_INSTRUCTION for text in texts):
         raise BadEpisode("bad instruction", f"in {where} it is not text of at most {MAX_INSTRUCTION:,} characters")
     tracks["instruction"] = np.array([texts[text] for text in said], np.uint32)
-    is_large = {track: abs(tracks[track]).max(axis=0) > outliers.FAR / 2 for track in ("state", "action")}
+    is_large = {track: _furthest(tracks[track]) > outliers.FAR / 2 for track in ("state", "action")}
     return Scanned(
         int(columns[FRAME][0, 0]),
         tracks,
@@ -125,11 +125,17 @@ def _check(steps: Steps, schema: Schema) -> Scanned | None:
     )
 
 
+def _furthest(values: Array) -> Array:
+    """Each dimension's largest distance from 0, found without a copy of the values."""
+    return np.asarray(np.maximum(values.max(axis=0), -values.min(axis=0)))
+
+
 def _join(track: str, parts: tuple[str, ...], columns: Columns, length: int, where: str) -> Array:
     for name in parts:
         if columns[name].dtype == object:
             raise BadEpisode("wrong column type", f"{name} in {where} holds text, where numbers are needed")
-    values = np.concatenate([columns[name] for name in parts], axis=1) if parts else np.empty((length, 0))
+    arrays = [columns[name] for name in parts] or [np.empty((length, 0))]
+    values = np.concatenate(arrays, axis=1) if len(arrays) > 1 else arrays[0]
     if values.shape[1] > MAX_WIDTH:
         raise BadEpisode("vector too wide", f"its {track} has {values.shape[1]} values, and the limit is {MAX_WIDTH}")
     if track not in ("state", "action", "reward") and values.dtype.kind != "f":

@@ -24,7 +24,7 @@ class Spool:
         if not self._at_end:  # seeking empties the buffer
             self._file.seek(self._size)
         parked, self._at_end = Parked(self._size, array.dtype, array.shape), True
-        self._size += self._file.write(array.tobytes())
+        self._size += self._file.write(np.ascontiguousarray(array).data)
         return parked
 
     def fetch(self, parked: Parked, start: int = 0, stop: int | None = None) -> Array:

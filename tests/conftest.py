@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slow = ("test_gpu_check", "test_ray", "test_trainers", "test_real_data", "test_install", "test_remote", "test_soak")
+    slow += ("test_s3",)
     items.sort(key=lambda item: item.path.stem not in slow)
 
 
@@ -23,10 +24,9 @@ def _isolated(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "RAY_", "DROID_", "HF_TOKEN", "SLURM_")) or name in (
-                "RANK",
-                "WORLD_SIZE",
-            ):
+            if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "RAY_", "DROID_", "HF_TOKEN", "SLURM_", "ROBOSHARD_")):
+                patch.delenv(name)
+            if name in ("RANK", "WORLD_SIZE"):
                 patch.delenv(name)
         variables = {
             "AWS_ACCESS_KEY_ID": "testkey",
@@ -36,6 +36,8 @@ def _isolated(tmp_path_factory):
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_CONFIG_FILE": home / "absent",
             "AWS_SHARED_CREDENTIALS_FILE": home / "absent",
+            **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), "127.0.0.1:9"),
+            "XDG_CONFIG_HOME": home / "config",
             "HF_HOME": home / "hub",
             "ROBOSHARD_HOME": home / "roboshard",
         }

@@ -67,13 +67,14 @@ os.dup2(2, 1)
 small = {"object_store_memory": 100_000_000}
 quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
 cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False, "_system_config": quick, **small})
+added = []
 try:
     print(cluster.address, file=answers)
     for order in sys.stdin:
-        if order.strip() == "add":
-            node = cluster.add_node(num_cpus=2, **small)
+        if order.strip() == "kill":
+            cluster.remove_node(added.pop(), allow_graceful=False)
         else:
-            cluster.remove_node(node, allow_graceful=False)
+            added.append(cluster.add_node(num_cpus=2, num_gpus=int("GPU" in order), **small))
         print("done", file=answers)
 finally:
     cluster.shutdown()
@@ -82,7 +83,10 @@ finally:
 
 @contextlib.contextmanager
 def nodes():
-    """A head of one CPU. Yields its clients' environment, and a function that can "add" or "kill" a second node."""
+    """A head of one CPU. Yields its clients' environment, and a function that takes an order.
+
+    "add" adds a node, "add GPU" one that claims to have a GPU, and "kill" ends the newest.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with (
         private_environment() as environment,

@@ -1,19 +1,22 @@
-"""Servers on loopback: S3, a proxy in front of it that misbehaves, and a stand-in for the hub."""
+"""Servers on loopback: S3, a proxy in front of it that misbehaves, Azurite, and a plain web server."""
 
 import contextlib
 import http.client
-import json
+import os
 import re
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import boto3
 
-from tests.support import free_port, is_listening, wait_until
+from tests.support import ROOT, free_port, is_listening, wait_until
+
+AZURITE = ROOT / ".azurite/node_modules/.bin/azurite-blob"
 
 
 @contextlib.contextmanager
@@ -28,6 +31,20 @@ def moto(bucket):
             client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
             client.create_bucket(Bucket=bucket)
             yield client
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def azurite(account, key):
+    """Yields the endpoint of an Azure account."""
+    port = free_port()
+    flags = f"--disableTelemetry --inMemoryPersistence --skipApiVersionCheck --blobHost 127.0.0.1 --blobPort {port}"
+    environment = {"PATH": os.environ["PATH"], "AZURITE_ACCOUNTS": f"{account}:{key}"}
+    with subprocess.Popen([AZURITE, *flags.split()], env=environment, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: is_listening(port))
+            yield f"http://127.0.0.1:{port}/{account}"
         finally:
             process.kill()
 
@@ -48,9 +65,13 @@ def s3_variables(client):
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, handler):
+    def __init__(self, handler, tls=None, link=None):
+        """`link` is the bytes a second that all connections carry together."""
+        self.link, self.link_is_free = link, threading.Lock()
         super().__init__(("127.0.0.1", 0), handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.requests = []  # method, path, headers, bytes of the answer
         self.stopping = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -76,6 +97,27 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def paced(self, size):
+        """The starts and stops of a body's pieces, as fast as the link carries them."""
+        step = 8192 if self.server.link else max(size, 1)
+        for start in range(0, size, step):
+            if self.server.link:
+                with self.server.link_is_free:
+                    time.sleep(min(step, size - start) / self.server.link)
+            yield start, min(start + step, size)
+
+    def body(self):
+        pieces = self.paced(int(self.headers.get("content-length", 0)))
+        return b"".join(self.rfile.read(stop - start) for start, stop in pieces)
+
+    def reply_with_file(self, data, headers=None):
+        headers = headers or {}
+        if match := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["range"] or ""):
+            start, last = int(match[1]), min(int(match[2]), len(data) - 1)
+            headers["content-range"] = f"bytes {start}-{last}/{len(data)}"
+            return self.reply(206, data[start : last + 1], headers)
+        return self.reply(200, data, headers)
+
     def reply(self, status, body=b"", headers=(), cut=False):
         self.server.requests.append((self.command, self.path, self.headers, len(body)))
         self.send_response_only(status)
@@ -84,15 +126,19 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
+            for start, stop in self.paced(len(body) // 2 if cut else len(body)):
+                self.wfile.write(body[start:stop])
         self.close_connection = cut
 
 
 class _Forwarder(Handler):
     def forward(self):
-        sent = self.rfile.read(int(self.headers.get("content-length", 0)))
-        fault = self.server.fault(self.command, self.path)
-        if fault == "stall":
+        sent = self.body()
+        fault = self.server.refusal(self.command, self.path, self.headers) or self.server.fault(self.command, self.path)
+        if isinstance(fault, tuple):
+            status, code, headers = fault
+            self.reply(status, f"<Error><Code>{code}</Code></Error>".encode(), headers)
+        elif fault == "stall":
             self.server.stopping.wait(60)
             self.close_connection = True
         elif isinstance(fault, int):
@@ -106,49 +152,36 @@ class _Forwarder(Handler):
                 body = answer.read()
             if fault == "flip":
                 body = bytes(byte ^ 1 for byte in body)
-            self.reply(answer.status, body, answer.getheaders(), cut=fault == "cut")
+            self.reply(answer.status, body, answer.getheaders() + self.server.added_headers, cut=fault == "cut")
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
 
 class Proxy(Server):
-    """`fault(method, path)` gives None, a status to answer with, "stall", "cut" or "flip"."""
+    """`fault(method, path)` gives None, a status to answer with, "stall", "cut" or "flip".
 
-    def __init__(self, upstream):
-        self.upstream, self.fault = urlsplit(upstream).netloc, lambda method, path: None
+    `refusal(method, path, headers)` gives None, or the status, the error's code and the headers of S3's answer.
+    """
+
+    def __init__(self, upstream, **options):
+        self.upstream = urlsplit(upstream).netloc
+        self.fault = lambda method, path: None
+        self.refusal = lambda method, path, headers: None
+        self.added_headers = []
         self.conditional = threading.Lock()
-        super().__init__(_Forwarder)
+        super().__init__(_Forwarder, **options)
 
 
 class _Files(Handler):
     def do_GET(self):
-        root, path = self.server.root, unquote(urlsplit(self.path).path)
-        commit = "c" * 40
-        if path.startswith(("/api/", "/datasets/")) and self.headers["authorization"] != "Bearer secret":
-            return self.reply(401)
-        if path in ("/api/datasets/lab/arm", "/api/datasets/lab/arm/revision/v1"):
-            return self.reply(200, json.dumps({"id": "lab/arm", "sha": commit}).encode())
-        if match := re.fullmatch(f"/api/datasets/lab/arm/tree/{commit}/?(.*)", path):
-            files = [file for file in (root / match[1]).rglob("*") if file.is_file()]
-            listed = [
-                {"type": "file", "path": str(f.relative_to(root)), "size": f.stat().st_size, "oid": "0"} for f in files
-            ]
-            return self.reply(200, json.dumps(listed).encode())
-        if match := re.fullmatch(f"/datasets/lab/arm/resolve/{commit}/(.*)", self.path):
-            return self.reply(302, headers={"location": f"/{match[1]}"})
-        if not (root / path[1:]).is_file():
-            return self.reply(404)
-        data = (root / path[1:]).read_bytes()
-        if match := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["range"] or ""):
-            start, last = int(match[1]), min(int(match[2]), len(data) - 1)
-            return self.reply(206, data[start : last + 1], {"content-range": f"bytes {start}-{last}/{len(data)}"})
-        return self.reply(200, data)
+        file = self.server.root / unquote(urlsplit(self.path).path)[1:]
+        return self.reply_with_file(file.read_bytes()) if file.is_file() else self.reply(404)
 
     do_HEAD = do_GET
 
 
 class WebFolder(Server):
-    """A folder on a plain web server, and also as the hub's private dataset lab/arm."""
+    """A folder on a plain web server."""
 
     def __init__(self, root):
         self.root = root

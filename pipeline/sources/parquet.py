@@ -19,6 +19,7 @@ from roboshard.store.storage.ranges import Span
 from roboshard.transforms.chunking import Ints
 
 MAX_DECODED_BYTES = 4 << 30  # of the columns that are read from one file, pictures aside
+_ROWS_AT_ONCE = 8192
 
 
 class Parquet(pq.ParquetFile):  # type: ignore[misc]
@@ -43,8 +44,17 @@ def read_columns(parquet: Any, names: Iterable[str], file: FileInfo, limit: int 
         found = f"{file.path} would decode to {size:,} bytes or more"
         raise BadEpisode("file too large", f"{found}, and the limit is {limit:,}")
     parquet.stream.preload(_spans(parquet, wanted))
-    # A name is also taken as a prefix, so "action" brings "action.x" along.
-    return parquet.read(columns=wanted, use_threads=False, use_pandas_metadata=False).select(wanted)
+    # By position, since a name is also taken as a prefix: "action" would bring "action.x" along.
+    # And in batches, since decoding all rows at once would take three times their size.
+    groups = range(parquet.num_row_groups)
+    batches = list(parquet.reader.iter_batches(_ROWS_AT_ONCE, groups, leaves(parquet, wanted), use_threads=False))
+    table = pa.Table.from_batches(batches) if batches else parquet.schema_arrow.empty_table()
+    return table.select(wanted).combine_chunks()
+
+
+def release_memory() -> None:
+    """Arrow keeps what it has freed, where NumPy cannot use it."""
+    pa.default_memory_pool().release_unused()
 
 
 def _spans(parquet: Any, names: list[str]) -> Iterator[Span]:

@@ -11,9 +11,8 @@ _ROWS = 16  # that are decoded at a time, where a text may be stored as a change
 
 def leaves(parquet: Any, names: Iterable[str]) -> list[int]:
     """The positions of the stored columns that make up these. A list or a struct has its values further down."""
-    prefixes = tuple(f"{name}." for name in names)
-    paths = (parquet.schema.column(at).path for at in range(parquet.metadata.num_columns))
-    return [at for at, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
+    wanted = set(names)
+    return [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
 
 
 def size_past(limit: int, parquet: Any, names: Iterable[str], reopen: Callable[..., Any]) -> int | None:

@@ -1,6 +1,7 @@
 """A version's objects: writing them, and opening them on this machine, through a local copy if they are remote."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from roboshard.format.npy import Array
 from roboshard.format.tables import BLOCK
 from roboshard.store.storage import FileInfo, LocalStorage, Storage
 
+_PART = 8 << 20
+
 
 def write_object(storage: Storage, pieces: Iterable[bytes], extension: str) -> Blob:
     with storage.draft() as draft:
@@ -24,6 +27,11 @@ def write_object(storage: Storage, pieces: Iterable[bytes], extension: str) -> B
     return blob
 
 
+def _in_parts(piece: Array) -> list[Array]:
+    """A long episode's rows, some megabytes at a time, since they are copied on their way."""
+    return np.array_split(piece, piece.nbytes // _PART + 1) if piece.nbytes > _PART else [piece]
+
+
 def write_table(storage: Storage, dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[Array]) -> Table:
     """Store the array that `pieces` make when joined along their first axis."""
     checksums: list[int] = []
@@ -31,7 +39,7 @@ def write_table(storage: Storage, dtype: np.dtype[Any], shape: tuple[int, ...], 
     def stream() -> Iterable[bytes]:
         pending = bytearray(npy.header(dtype, shape))
         rows = 0
-        for piece in pieces:
+        for piece in chain.from_iterable(map(_in_parts, pieces)):
             rows += len(piece)
             pending += piece.astype(dtype, copy=False).tobytes()
             if len(pending) >= 64 * BLOCK:

@@ -148,6 +148,10 @@ def test_whole_episodes_with_their_numbers_and_texts(short, store, weights, tmp_
     assert mixed["prompt_mask"][3:].sum(1).tolist() == [2] * 3
     np.testing.assert_allclose(mixed["latent"][4, 0, :, :2], data["latent"][1, 1, :, :2], atol=2e-3)
 
+    assert main(["remove", built.ref, "--force"]) == main(["remove", cut.ref, "--force"]) == 0
+    assert main(["gc", str(store), "--delete"]) == 0
+    assert not [path for path in store.rglob("*") if path.is_file()]  # nor the receipts of the texts
+
 
 def test_poses_are_the_measured_ones_or_none(tmp_path, weights):
     steps = dict.fromkeys(("observation/agentview_rgb", "observation/eye_in_hand_rgb", "observation/image"), SIZE)

@@ -5,12 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
+from importlib import metadata
 
 import numpy as np
 import psutil
 import pytest
+import yaml
 
-from roboshard import pipeline
+from roboshard import ConfigError, pipeline
 from roboshard.store import load_version
 from roboshard.train import fit
 from tests import formats, local_ray, rlds, wan
@@ -97,6 +100,80 @@ def test_jobs_are_executable():
     assert {os.access(path, os.X_OK) for path in ROOT.glob("jobs/*.py")} == {True}
 
 
+def test_the_kuberay_job_has_a_token_and_the_ray_of_its_image():
+    cluster = yaml.safe_load((ROOT / "jobs/kuberay.yaml").read_text())["spec"]["rayClusterSpec"]
+    version = metadata.version("ray")
+    assert (cluster["rayVersion"], cluster["authOptions"]) == (version, {"mode": "token"})
+    assert f"FROM rayproject/ray:{version}-" in (ROOT / "jobs/Dockerfile").read_text()
+
+
+def test_what_goes_into_the_image_is_enough_to_make_the_package(tmp_path):
+    rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    assert rules[0] == "*"
+    for name in (rule[1:] for rule in rules if rule.startswith("!")):
+        subprocess.run(["cp", "-a", ROOT / name, tmp_path], check=True)
+    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", tmp_path / "out"]
+    done = run([sys.executable, "-m", "pip", "wheel", *flags, tmp_path], os.environ)
+    assert done.returncode == 0, done.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("out/*.whl"))) as wheel:
+        assert "roboshard/pipeline/build.py" in wheel.namelist()
+    assert (tmp_path / "jobs/shard_droid.py").exists()
+
+
+def test_a_workers_wait_for_the_hub_is_shown_by_the_driver(cluster):
+    program = """if True:
+        import logging, time
+        from roboshard.pipeline.executors import open_executor
+        def task(seconds):
+            logging.getLogger("roboshard").warning("Waiting %d s, as it asks.", seconds)
+            time.sleep(seconds)
+        with open_executor(None, "auto") as executor:
+            list(executor.run(task, [8, 8]))
+    """
+    assert run([sys.executable, "-c", program], cluster).stderr.count("Waiting 8 s, as it asks.") == 1
+
+
+ENCODING = """
+import logging, pathlib, sys, time
+from roboshard import RoboshardError
+from roboshard.pipeline.executors import open_encoders, open_executor
+
+def task(gate):
+    pathlib.Path(f"{gate}.reached").touch()
+    while not pathlib.Path(gate).exists():
+        time.sleep(0.05)
+
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+with open_executor(None, "auto") as executor, open_encoders(executor, gpus=2) as encoders:
+    try:
+        for gate in sys.argv[1:]:
+            print([place for place, _ in encoders.run(task, [gate])], flush=True)
+    except RoboshardError as error:
+        print(error)
+"""
+
+
+def test_encoders_wait_for_gpus_outlive_a_node_and_give_up_when_the_last_is_lost(tmp_path):
+    gates = tmp_path / "first", tmp_path / "second"
+    with local_ray.nodes() as (environment, order):
+        arguments, variables = [sys.executable, "-c", ENCODING, *gates], environment | {"ROBOSHARD_DEADLINE": "5"}
+        with subprocess.Popen(arguments, env=variables, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stdout.readline() == "Waiting for the cluster to offer a GPU.\n"
+                order("add GPU")
+                wait_until(tmp_path.joinpath("first.reached").exists)
+                order("kill")
+                gates[0].touch()
+                order("add GPU")
+                wait_until(tmp_path.joinpath("second.reached").exists)
+                order("kill")
+                printed = process.communicate(timeout=90)[0]
+            finally:
+                process.kill()
+    assert "[0]" in printed
+    assert "lost its last node with a GPU, and none has joined in 25 s" in printed
+
+
 def test_a_build_outlives_a_worker_and_a_node(tmp_path, store):
     recording, flags = Recording(tmp_path / "source", (30,) * 10), ("--image-size=480", "--shard-mb=16", "--codec=zstd")
 
@@ -144,5 +221,8 @@ def test_an_rlds_build_with_latents_is_the_same_on_ray(cluster, tmp_path, store)
         cluster,
     )
     assert done.returncode == 0, done.stderr
+    assert "warning: The cluster has no GPU, so latents are encoded on its CPUs" in done.stderr
+    with pytest.raises(ConfigError, match="--gpus is 999, and torch sees"):
+        build(source, tmp_path / "local", preset="none", latents="clip", vae=tmp_path / "vae.pth", gpus=999)
     local = build(source, tmp_path / "local", preset="none", image_size=16, latents="clip", vae=tmp_path / "vae.pth")
     np.testing.assert_allclose(*(read_all(ref, layer="clip")["latent"] for ref in (store, local)), atol=0.02)

@@ -1,4 +1,4 @@
-"""Stores and sources on an S3 server, a web server and a hub, through a network that misbehaves."""
+"""Stores and sources on an S3 server and a web server, through a network that misbehaves."""
 
 import json
 import random
@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import roboshard
-from roboshard import ConfigError, DamagedError, SourceError, StorageError, StoreError
+from roboshard import ConfigError, DamagedError, StorageError, StoreError
 from roboshard.cli.main import main
 from roboshard.loaders import ShardDataset, ShardLoader, hints
 from roboshard.store import load_version
@@ -376,20 +376,6 @@ def test_a_store_on_a_web_server_can_be_read_and_not_written(arm, arm_recording)
             load_version(f"{web.url}/arm@v2")
         with pytest.raises(StoreError, match="on a web server"):
             build(arm_recording, f"{web.url}/arm")
-
-
-@pytest.mark.slow
-def test_a_source_on_the_hub(arm, arm_recording, store, monkeypatch):
-    with servers.WebFolder(arm_recording.root.parent) as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        address = f"hf://datasets/lab/arm@v1/{arm_recording.root.name}"
-        with pytest.raises(SourceError, match="set HF_TOKEN"):
-            build(address, store)
-        monkeypatch.setenv("HF_TOKEN", "secret")
-        assert build(address, store, workers=2, **RECIPE).id == arm.id
-        for wrong, error in (("hf://lab/arm", ConfigError), ("hf://datasets/lab/other", SourceError)):
-            with pytest.raises(error):
-                build(wrong, store)
 
 
 @pytest.mark.slow

@@ -10,9 +10,19 @@ import numpy as np
 from roboshard.format.npy import Array
 from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.pipeline.sources.lerobot.places import Pointer
-from roboshard.pipeline.sources.parquet import is_text, open_parquet, read_columns, to_integers, to_numbers, to_texts
+from roboshard.pipeline.sources.parquet import (
+    is_text,
+    open_parquet,
+    read_columns,
+    release_memory,
+    to_integers,
+    to_numbers,
+    to_texts,
+)
 from roboshard.store.storage import FileInfo, Storage
 from roboshard.transforms.chunking import Ints
+
+_LARGE = 64 << 20  # bytes of a table
 
 
 class _Table:
@@ -92,7 +102,9 @@ class RowFinder:
         if self._loaded != (file, tuple(columns)):
             self._loaded = self._table = None
             with open_parquet(self._storage, file) as parquet:
-                table = read_columns(parquet, ("episode_index", "frame_index", *columns), file).combine_chunks()
+                table = read_columns(parquet, ("episode_index", "frame_index", *columns), file)
+            if table.nbytes > _LARGE:
+                release_memory()
             self._table, self._groups = _Table(table), {} if self._shared is None else _by_episode(table, file)
             self._loaded = (file, tuple(columns))
 

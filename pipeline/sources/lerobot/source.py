@@ -34,7 +34,7 @@ from roboshard.pipeline.sources.lerobot.metadata import Record, read_episodes
 from roboshard.pipeline.sources.lerobot.places import Pointer, locate
 from roboshard.pipeline.sources.lerobot.rows import RowFinder, Rows
 from roboshard.pipeline.sources.pairing import Clip, irregular_times
-from roboshard.pipeline.sources.parquet import is_numeric, is_text, open_parquet
+from roboshard.pipeline.sources.parquet import is_numeric, is_text, open_parquet, release_memory
 from roboshard.store.storage import FileInfo, Storage
 
 _HOUR = 3600
@@ -293,3 +293,4 @@ class LeRobotSource:
         self._footage.close()
         for name in self._CACHES:
             vars(self).pop(name, None)
+        release_memory()

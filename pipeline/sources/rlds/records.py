@@ -13,7 +13,8 @@ from roboshard.store.storage import FileInfo, Storage
 MAX_RECORD_BYTES = 2**31 - 1  # protobuf's own limit
 _HEAD = struct.Struct("<QI")  # the payload's length, and the checksum of that
 _TAIL = 4  # bytes: the payload's checksum
-_SHORTEST_HOP, _LONGEST_HOP = 16 << 10, 256 << 10  # bytes that a skim fetches at a time
+_SHORTEST_HOP = 16 << 10  # bytes that a skim fetches at a time
+_LONGEST_HOP = 256 << 10
 
 
 def masked_crc(data: bytes) -> int:

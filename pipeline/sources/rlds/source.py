@@ -34,6 +34,7 @@ from roboshard.store.storage import FileInfo, Storage
 INFO, FEATURES = "dataset_info.json", "features.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _NUMBERED = re.compile(r"(.+)-\d+-of-\d+")
+_WORTH_SKIMMING = 2 << 20  # bytes of a record. A smaller one is downloaded sooner than a skim's requests are answered
 _INSTRUCTIONS = ("language_instruction", "observation/natural_language_instruction", "natural_language_instruction")
 
 
@@ -42,7 +43,7 @@ class _Place:
     path: str
     file: FileInfo | None
     record: int
-    is_last: bool
+    records: int  # in the file
     cameras: Sequence[str]
 
 
@@ -152,7 +153,7 @@ class RldsSource(Skimmable):
             split: Split | None = "val" if HELD_OUT.match(name) else "train" if has_validation else None
             label = re.sub(r"[^A-Za-z0-9_]", "_", name)[:24]
             for record in range(count):
-                place = _Place(path, self._files.get(path), record, record == count - 1, cameras)
+                place = _Place(path, self._files.get(path), record, count, cameras)
                 episodes.append(Episode(len(episodes), f"{label}-{number}-{record}", block, place, split))
         return episodes
 
@@ -188,6 +189,8 @@ class RldsSource(Skimmable):
         encoded = [key for key in place.cameras if self._fields[key].kind != "number"]
         if place.file is None or not encoded or self._format != "tfrecord":
             return None
+        if place.file.size < place.records * _WORTH_SKIMMING:
+            return None
         records = self._records(place.file)
         assert isinstance(records, TFRecordFile)
         unused = [key for key in self._cameras if key not in place.cameras]
@@ -219,7 +222,7 @@ class RldsSource(Skimmable):
         values = {n: example.column(self._fields[n]) if n in self._fields else np.full((1, 1), own[n]) for n in columns}
         values = {name: np.broadcast_to(column, (length, *column.shape[1:])) for name, column in values.items()}
         warnings = {}
-        if place.is_last and not self._records(place.file).ends_after(place.record):
+        if place.record == place.records - 1 and not self._records(place.file).ends_after(place.record):
             warnings["surplus"] = f"{place.path} goes on after the last record that {INFO} lists; the rest is ignored"
         black = [key for key in present if is_stand_in(example, self._fields[key], self._cameras[key], length)]
         if black:

@@ -12,7 +12,7 @@ Span = tuple[int, int]  # start and stop, in bytes
 _FIRST_WINDOW = 128 << 10
 _LAST_WINDOW = 8 << 20
 _AT_ONCE = 16  # requests
-_WASTE = 0.5  # of the wanted bytes, that may be read through to save requests
+_WASTE = 0.25  # of the wanted bytes, that may be read through to save requests
 _WIDEST_GAP = 1 << 20  # a request of its own is quicker than reading through more
 
 
@@ -97,6 +97,8 @@ class RangeReader(io.RawIOBase):
             if self._position < start + len(data):
                 return start, data
         stop = min(self._size, self._position + self._request_size(wanted))
+        if self._position < self._start < stop <= self._start + len(self._window):  # as for a footer that is long
+            return self._position, memoryview(b"".join([self._fetch(self._position, self._start), self._window]))
         return self._position, self._fetch(self._position, stop)
 
     def _request_size(self, wanted: int) -> int:

@@ -25,6 +25,7 @@ PARTS_AT_ONCE = 4
 _PART = 8 << 20
 _PART_SECONDS = 900  # obstore tells nothing of an upload's progress, so a part gets this long in all
 _SMALL_UPLOAD = 64 << 10  # any link carries it before a request counts as stalled
+_SECOND_CHANCE = 0.3  # seconds
 
 _log = logging.getLogger("roboshard")
 
@@ -44,13 +45,14 @@ class RemoteStorage(Storage):
         self.deadline = retry.default_deadline()
         self._prefix = self.location.partition("://")[2].partition("/")[2]  # below the bucket
         self._was_accepted = False  # once it was, keys that fail have been rotated, and are not simply wrong
+        self._first_rejected = math.inf
         self._clients: dict[Patience, Client] = {}
         self._keys_read = -math.inf  # when they were last read anew
         self._saved: SavedReads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Each process connects for itself, with its own credentials.
-        return vars(self) | {"_clients": {}, "_keys_read": -math.inf, "_saved": None}
+        return vars(self) | {"_clients": {}, "_keys_read": -math.inf, "_first_rejected": math.inf, "_saved": None}
 
     @property
     def client(self) -> Client:
@@ -80,10 +82,17 @@ class RemoteStorage(Storage):
 
     def recover(self, error: BaseException, url: str) -> None:
         """Get ready to try a failed request again, or raise if that is of no use."""
-        if not (retry.lacks_keys(error) or (self._was_accepted and retry.rejects_keys(error))):
+        now = time.monotonic()
+        if retry.rejects_keys(error) and not self._was_accepted:
+            # They are wrong, unless this process read them for another bucket and they have been rotated since.
+            self._first_rejected = min(self._first_rejected, now)
+            if now - self._first_rejected > _SECOND_CHANCE:
+                retry.raise_if_final(error, url)
+        elif not (retry.lacks_keys(error) or retry.rejects_keys(error)):
+            self._was_accepted |= retry.is_absence(error)
             retry.raise_if_final(error, url)
             return
-        if time.monotonic() - self._keys_read > 60:
+        elif now - self._keys_read > 60:
             found = f"The keys for {self.location} are missing or out of date, and are read again"
             _log.warning("%s for up to %g s. (%s)", found, self.deadline, summary(error))
         self._read_keys_again()

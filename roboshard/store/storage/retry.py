@@ -67,6 +67,10 @@ def is_stall(error: BaseException) -> bool:
     return bool(re.search("TimedOut|timed out|(Read|Connect)Timeout", str(error)))
 
 
+def is_absence(error: BaseException) -> bool:
+    return isinstance(error, FileNotFoundError | exceptions.NotFoundError)
+
+
 def lacks_keys(error: BaseException) -> bool:
     return isinstance(error, KeysError) or bool(_NO_KEYS.search(str(error)))
 
@@ -78,7 +82,7 @@ def rejects_keys(error: BaseException) -> bool:
 
 def raise_if_final(error: BaseException, url: str) -> None:
     text, cause = str(error), summary(error)
-    if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+    if is_absence(error):
         raise NotFoundError(f"{url} does not exist.") from None
     if isinstance(error, _REFUSALS) or "ExpiredToken" in text:
         raise StorageError(f"Access to {url} was refused. Check the credentials. ({cause})") from None

@@ -21,6 +21,7 @@ from roboshard.store.storage.clients import Client, Patience
 from roboshard.store.storage.remote import PARTS_AT_ONCE, RemoteStorage
 
 _PART = 16 << 20
+_DRAINING = 200  # seconds. The kernel takes 4 MB of an upload at once, and no progress shows while that leaves it
 _WRONG_REGION = re.compile(
     r"without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint|performing HEAD .*status code: 400"
 )
@@ -80,9 +81,10 @@ class S3Storage(RemoteStorage):
         answer = retry.retrying(self.location, self.deadline, request, super().recover)
         return str(answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
 
-    def _botocore(self) -> Any:
+    def _botocore(self, is_upload: bool = False) -> Any:
+        stall = retry.stall_seconds(self.deadline) + (_DRAINING if is_upload else 0)
         with self._connecting():
-            return account_for(self._bucket).botocore_client(self._region, retry.stall_seconds(self.deadline))
+            return account_for(self._bucket).botocore_client(self._region, stall)
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         """One request through botocore, whose failures are put as `retry` knows them."""
@@ -91,7 +93,9 @@ class S3Storage(RemoteStorage):
         if variable("AWS_REQUEST_PAYER").lower() in ("true", "requester"):
             arguments["RequestPayer"] = "requester"
         try:
-            return getattr(self._botocore(), operation)(Bucket=self._bucket.name, **arguments)
+            return getattr(self._botocore(is_upload="Body" in arguments), operation)(
+                Bucket=self._bucket.name, **arguments
+            )
         except ClientError as error:
             raise retry.status_error(error.response["ResponseMetadata"]["HTTPStatusCode"], str(error)) from None
         except BotoCoreError as error:

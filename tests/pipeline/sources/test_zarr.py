@@ -1,9 +1,11 @@
 """Diffusion Policy's ReplayBuffer, as an export and as a source."""
 
 import json
+import subprocess
 import zipfile
 
 import imagecodecs
+import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -13,7 +15,7 @@ from roboshard.pipeline.sources.replay_buffer import INSTRUCTION
 from roboshard.store import load_version
 from tests import formats, servers
 from tests.recordings import luma, shown, shown_in, write_video
-from tests.support import SHARED, assert_right, build, flip_byte, needs_shared, read_all
+from tests.support import SHARED, assert_right, build, command, flip_byte, needs_shared, read_all
 
 
 def test_an_export_is_a_replay_buffer_and_builds_the_same_shards(run, recording, store, tmp_path):
@@ -238,3 +240,13 @@ def test_an_array_with_more_steps_than_the_actions(tmp_path, store, name):
     with pytest.raises(SourceError, match=f"data/{name} has 15 steps and others 12.*--spare-frames end"):
         build(source, store)
     assert build(source, store, spare_frames="end").samples == 12
+
+
+@pytest.mark.slow
+def test_workers_that_have_used_blosc_leave_no_warning_of_leaked_locks(tmp_path, store):
+    root = zarr.open_group(tmp_path / "source", mode="w", zarr_format=2)
+    root.create_array("data/action", data=np.arange(24.0).reshape(12, 2), compressors=numcodecs.Blosc())
+    root.create_array("meta/episode_ends", data=np.array([5, 12]))
+    # The pipe closes only once the resource trackers, which would warn, have ended.
+    done = subprocess.run(command("build", tmp_path / "source", store, "--workers=2"), capture_output=True, text=True)
+    assert (done.returncode, "leaked" in done.stderr) == (0, False), done.stderr
