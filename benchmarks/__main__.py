@@ -29,6 +29,7 @@ BENCHMARKS = {
     "latents": "openx",
     "planning": "planning",
     "appending": "planning",
+    "nightly": "planning",
     "console": "planning",
     "soak": "soak",
     "closed_loop": "closed_loop",

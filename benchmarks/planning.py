@@ -2,20 +2,23 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from benchmarks.datasets import WORK, write_parquet
+from benchmarks.datasets import G1, WORK, write_parquet
 from benchmarks.measure import Result, in_turns
+from roboshard.pipeline.joining import join
 from roboshard.store import load_version
 from roboshard.store.marks import Marks
 from tests import consoles
 from tests.recordings import FPS, write_video
-from tests.support import build
+from tests.support import build, command
 
 CAMERAS = [f"observation.images.{name}" for name in ("left", "right", "wrist")]
 _IN_A_FILE = 1000  # episodes
@@ -88,6 +91,53 @@ def appending():
     blocks = len(np.unique(owners[new[version.index.span(0, version.samples)["shard"]]] // 64))
     written = f"{after.shards_written} shards written, {after.shards_reused} reused"
     yield Result("blocks rewritten for 1% more than 6,400 episodes", written, "", blocks, at_most=1, unit="")
+
+
+def nightly():
+    """Days of g1-v30, whose numbers differ a little from day to day."""
+
+    def day(number):
+        folder = WORK / f"days/{number:03d}"
+        shutil.copytree(G1, folder, copy_function=os.symlink)
+        for path in folder.glob("data/*/*.parquet"):
+            rows = pq.read_table(path).to_pylist()
+            path.unlink()
+            pq.write_table(
+                pa.Table.from_pylist(
+                    [row | {"action": [value + number / 1000 for value in row["action"]]} for row in rows]
+                ),
+                path,
+            )
+        return folder
+
+    days, store = [day(number) for number in range(101)], WORK / "hundred"
+    base = load_version(build(days[:100], store, image_size=224, codec="jpeg", workers=None))
+    alone = load_version(build(days[100], WORK / "day", image_size=224, codec="jpeg", workers=None))
+
+    def timed(*arguments):
+        start = time.perf_counter()
+        subprocess.run(command("build", *arguments), check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    def append():
+        seconds = timed(days[100], store, "--append-to", base, "--renumber", "--tag", "next")
+        for undo in (("remove", f"{store}@next", "--force"), ("gc", store, "--delete")):
+            subprocess.run(command(*undo), check=True, capture_output=True)
+        return seconds
+
+    def by_itself():
+        shutil.rmtree(WORK / "alone", ignore_errors=True)
+        return timed(days[100], WORK / "alone", "--codec", "jpeg")
+
+    def tables():
+        start = time.perf_counter()
+        join(load_version(base), alone)
+        return time.perf_counter() - start
+
+    ours, building, rewriting = in_turns(5, append, by_itself, tables)
+    theirs = f"{building:.2f} s for that day alone, and {rewriting:.2f} s for the tables"
+    what = f"appending a day of {alone.samples:,} steps to 100 of them"
+    yield Result(what, f"{ours:.2f} s", theirs, (ours - rewriting) / building, at_most=1.5)
 
 
 def console():

@@ -19,7 +19,16 @@ from roboshard.loaders.batching.delivery import OutputOptions
 from roboshard.loaders.batching.layout import SlotLayout
 from roboshard.loaders.batching.transform import Transform
 from roboshard.loaders.hints import hint_at_order
-from roboshard.loaders.options import Episodes, OrderOptions, ReadOptions, Relative, SlotNames, Windows, parse_view
+from roboshard.loaders.options import (
+    Episodes,
+    EpisodeWeights,
+    OrderOptions,
+    ReadOptions,
+    Relative,
+    SlotNames,
+    Windows,
+    parse_view,
+)
 from roboshard.loaders.ordering import order_inputs, quotas
 from roboshard.loaders.preprocessor import Adapter, Preprocessor
 from roboshard.loaders.sampling import ranks
@@ -67,6 +76,8 @@ class ShardLoader(LoaderBase):
         world_size: Likewise.
         split: Which episodes.
         episodes: * Episode numbers within the split, as in "0:10,12".
+        episode_weights: * Each episode's share of its dataset's samples: `{number: weight}`, the path of a table
+            from `roboshard info --episodes` with its column `weight`, or `(path, column)`.
         drop_idle: Leave out steps after which nothing changes by this many standard deviations; True is 0.01.
         max_steps_per_episode: At most so many evenly spaced steps of each.
         names: `{ref: name}`, where a store's last path part is not the name that you want.
@@ -127,6 +138,7 @@ class ShardLoader(LoaderBase):
         world_size: int | None = None,
         split: Literal["train", "val", "all"] = "train",
         episodes: Episodes | Mapping[str, Episodes] | None = None,
+        episode_weights: EpisodeWeights | Mapping[str, EpisodeWeights] | None = None,
         drop_idle: bool | float = False,
         max_steps_per_episode: int | None = None,
         names: Mapping[str, str] | None = None,
@@ -184,9 +196,10 @@ class ShardLoader(LoaderBase):
         agreed = asdict(self._inputs) | {"batch_size": self.batch_size}
         ranks.check_agreement(self.rank, self.world_size, json.dumps(agreed))
         self._sizes = tuple(len(view.selection) for view in self._mixture.views)
+        self._shares = tuple(view.shares for view in self._mixture.views)
         self._quotas = quotas(self._mixture, view.split, ordering.samples_per_epoch)
         self._schedule = Schedule(
-            self._inputs.make_order(self._sizes, self._quotas),
+            self._inputs.make_order(self._sizes, self._quotas, self._shares),
             self.batch_size,
             self.world_size,
             self.rank,
@@ -322,7 +335,7 @@ class ShardLoader(LoaderBase):
         if inputs != self._inputs:
             self._stop_workers()  # they were sized for other lanes
             self._inputs = inputs
-            self._schedule = replace(self._schedule, order=inputs.make_order(self._sizes, self._quotas))
+            self._schedule = replace(self._schedule, order=inputs.make_order(self._sizes, self._quotas, self._shares))
         self._seek(epoch, position)
         self._is_fresh = True
 

@@ -1,13 +1,15 @@
 """The loader's keyword arguments, checked and in groups. `ShardLoader`'s docstring explains each."""
 
+import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from roboshard.config import settings
+from roboshard.config.episode_table import column_name, decimal, read_table
 from roboshard.config.settings import Parser, boolean, choice, flagged, flagged_choice, integer, real, setting
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import MAX_CHUNK, MAX_WIDTH, SPLITS
@@ -26,6 +28,7 @@ MAX_OFFSET = 1_000_000  # of a window, in either direction
 # The forms in which callers give some of the options. Most can also be a mapping from datasets to these.
 SlotNames = str | Sequence[str] | Mapping[str, str | Sequence[str] | Mapping[str, str | Sequence[str]]]
 Episodes = str | int | Iterable[int | str]
+EpisodeWeights = Mapping[int, float] | str | os.PathLike[str] | tuple[str | os.PathLike[str], str]
 Windows = Mapping[str, Iterable[int]]
 Relative = bool | Sequence[int | str] | Mapping[Any, int | str]
 
@@ -97,6 +100,31 @@ def _offsets(name: str, value: Any) -> Offsets:
     return tuple(integer(-MAX_OFFSET, MAX_OFFSET)(f"Each offset of {name}, in steps,", each) for each in offsets)
 
 
+class Weights(NamedTuple):
+    by_episode: dict[int, float]
+    checks: dict[int, str]  # of a table's rows, which tell whether it is about this version
+
+
+def _weights(name: str, value: Any) -> Weights:
+    if isinstance(value, Mapping):
+        episodes = (integer(0)(f"An episode of {name}", number) for number in value)
+        return Weights({n: real(0)(f"{name}[{n}]", w) for n, w in zip(episodes, value.values(), strict=True)}, {})
+    path, column = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "weight")
+    table = read_table(settings.text(name, path))
+    column = column_name(settings.text(name, column))
+    settings.refuse_unknown(f"column in {path} named", [column], table.columns)
+    rows = [row for row in table.rows if column in row.cells]
+    weights = {row.episode: real(0)(f"{row.where}: {column}", decimal(row.cells[column])) for row in rows}
+    return Weights(weights, {row.episode: row.cells["check"] for row in rows if "check" in row.cells})
+
+
+def _episode_weights(name: str, value: Any) -> PerDataset[Weights]:
+    """The keys of episodes may be text, as from JSON, so it is the values that tell a mapping of datasets."""
+    if isinstance(value, Mapping) and value and not any(isinstance(each, numbers.Real) for each in value.values()):
+        return PerDataset(None, {str(key): _weights(name, entry) for key, entry in value.items()})
+    return PerDataset(_weights(name, value), {})
+
+
 def _reference(name: str, value: Any) -> str:
     return settings.text(name, value if isinstance(value, os.PathLike) else str(value))
 
@@ -133,6 +161,7 @@ class ViewOptions:
     names: PerDataset[str] | None = setting(None, per_dataset(settings.text))
     split: str = flagged_choice("train", (*SPLITS, "all"), "default: train")
     episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
+    episode_weights: PerDataset[Weights] | None = setting(None, _episode_weights)
     drop_idle: float | None = setting(None, _idle)
     max_steps_per_episode: int | None = setting(None, integer(1))
     cameras: Slots | None = flagged(None, _slots, "A,B", "default: all")

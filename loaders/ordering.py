@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
+import numpy as np
+
 from roboshard.errors import ConfigError
 from roboshard.loaders.options import OrderOptions, ViewOptions
 from roboshard.loaders.sampling.order import apportion
@@ -53,6 +55,8 @@ def _selection_digest(mixture: Mixture) -> str:
         for array in (selection.starts, selection.lengths, selection.counts):
             digest.update(array.data)
         digest.update(selection.moving.array.data if selection.moving else b"|")
+    for shares in filter(None, (view.shares for view in mixture.views)):
+        digest.update(shares.firsts.tobytes() + np.round(shares.bounds, 12).tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -1,29 +1,31 @@
-"""A build from start to finish: scan, plan, write, finalize."""
+"""A build from start to finish: gather, plan, write, finalize."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from roboshard.cli.progress import Reporting, format_bytes
-from roboshard.config import settings
 from roboshard.disk import temporary_file
-from roboshard.errors import ConfigError
+from roboshard.errors import ConfigError, SourceError
 from roboshard.pipeline import inventory
 from roboshard.pipeline.appending import Append
+from roboshard.pipeline.asking import Request, as_flags, over
+from roboshard.pipeline.cameras import is_called
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.destination import Destination, leaked, refuse_leak
 from roboshard.pipeline.executors import Executor, open_executor
 from roboshard.pipeline.executors.base import attempt
 from roboshard.pipeline.faults import SkimmedFaults
 from roboshard.pipeline.finalize import finalize
+from roboshard.pipeline.gather.episodes import Gathered, gather
+from roboshard.pipeline.gather.matching import aligned
 from roboshard.pipeline.outcome import Built, Estimate
 from roboshard.pipeline.plan.planner import Plan, make_plan
 from roboshard.pipeline.recipe import Recipe
-from roboshard.pipeline.scan import scan
 from roboshard.pipeline.schema import resolve
 from roboshard.pipeline.sources import Source, SourceOptions, open_source
 from roboshard.pipeline.sources.stored import StoredSource
@@ -33,32 +35,33 @@ from roboshard.pipeline.write.sharding import Sharder, Written
 from roboshard.store import LATEST, Store, load_version, scans
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.marks import Marks
-from roboshard.yaml_file import read_flags
+from roboshard.store.recipes import Flags
 
 if TYPE_CHECKING:
     from roboshard.pipeline.latents.layer import LayerBuilder
 
 Location = str | os.PathLike[str] | None
+Sources = Location | Sequence[str | os.PathLike[str]]
 
 _log = logging.getLogger("roboshard")
 
 
 @overload
-def build(source: Location = None, store: Location = None, *, dry_run: Literal[True], **options: Any) -> Estimate: ...
+def build(source: Sources = None, store: Location = None, *, dry_run: Literal[True], **options: Any) -> Estimate: ...
 @overload
-def build(source: Location = None, store: Location = None, **options: Any) -> Built: ...
+def build(source: Sources = None, store: Location = None, **options: Any) -> Built: ...
 def build(
-    source: Location = None,
+    source: Sources = None,
     store: Location = None,
     *,
     config: Location = None,
     progress: Reporting = True,
     **options: Any,
 ) -> Built | Estimate:
-    """Turn a dataset into a version in a store. Running an interrupted build again finishes it.
+    """Turn datasets into a version in a store. Running an interrupted build again finishes it.
 
     Args:
-        source: The dataset's folder or URL, or a version as STORE@ID.
+        source: The dataset's folder or URL, or a version as STORE@ID. A list of them is merged, in that order.
         store: The folder or URL to write to.
         config: A YAML file with any of the other arguments, which those that are given override.
         progress: Whether to show progress on standard error, or a function to call with (stage, done, total).
@@ -67,140 +70,186 @@ def build(
     Returns:
         The published version, or with `dry_run=True` an estimate of its size and time.
     """
-    given = read_flags(config, ["source", "store", *settings.keys(Recipe)]) if config else {}
-    for key, value in {"source": source, "store": store, **options}.items():
-        if value is not None or key not in given:
-            given[key] = value
-    places = {key: given.pop(key) for key in ("source", "store")}
-    recipe = Recipe.parse(given)
-    if recipe.append_to:
-        base = load_version(recipe.append_to)
-        inherited = base.manifest.shape() | {"val_ratio": base.manifest.recipe.get("val_ratio")}
-        recipe = _recipe_over(inherited, given | {"append_to": base})
-    if missing := [key.upper() for key, value in places.items() if value is None]:
-        raise ConfigError(f"Give a {' and a '.join(missing)}, as arguments or as keys of the --config file.")
-    source, store = (settings.text(key.upper(), value) for key, value in places.items())
-    Store.to_write(store)  # refuses a wrong one before a large source is listed
-
-    with open_executor(recipe.workers, recipe.ray) as executor:  # first, so that workers start during the listing
-        opened = attempt(partial(open_source, source), SourceOptions.of(recipe))
-        if isinstance(opened, StoredSource) and not recipe.append_to:
-            opened = StoredSource(opened.version, keep_splits=recipe.val_ratio is None)
-            recipe = _recipe_over(opened.recipe(), given)
+    request = Request.of(config, {"source": source, "store": store, **options})
+    recipe = request.recipe
+    # The executor is first, so that workers start during the listing.
+    with open_executor(recipe.workers, recipe.ray) as executor, _merging(len(request.sources) > 1):
+        sources = [_open_source(location, recipe, len(request.sources) > 1) for location in request.sources]
+        if isinstance(sources[0], StoredSource) and not recipe.append_to:
+            recipe = Recipe.parse(over(sources[0].recipe(), request.given))
         recipe.check_codec()
-        return run_build(opened, store, recipe, executor, progress)
+        return run_build(sources, request.store, recipe, executor, progress, as_flags(recipe, request.given))
 
 
-def run_build(source: Source, store: str, recipe: Recipe, executor: Executor, progress: Reporting) -> Built | Estimate:
-    """The stages of a build, for a source that is open and a recipe that is complete."""
+def run_build(
+    sources: Sequence[Source], store: str, recipe: Recipe, executor: Executor, progress: Reporting, flags: Flags
+) -> Built | Estimate:
+    """The stages of a build, for sources that are open and a recipe that is complete. `flags` are for the record."""
     with (
-        _open_destination(Store.to_write(store), source, recipe) as destination,
-        _open_context(source, destination, recipe, executor, progress) as context,
+        _open_destination(Store.to_write(store), sources, recipe) as destination,
+        _open_contexts(sources, destination, recipe, executor, progress) as contexts,
     ):
-        layer = _open_layer(context)
-        _check_access(context, destination)
-        inventory.warn_of_pictures(context.inventory)
-
+        layer = _open_layer(contexts, destination)
+        _check_access(contexts, destination)
         while True:
             try:
-                return _run_stages(context, destination, layer, store)
+                return _run_stages(contexts, destination, layer, store, flags)
             except SkimmedFaults as faults:
                 _log.info("Planning again, since episodes %s cannot be read.", Ranges.of(faults.episodes))
-                context = replace(context, read_whole=faults.episodes.union(context.read_whole or ()))
+                whole = faults.episodes.union(contexts[0].read_whole or ())
+                contexts = [replace(context, read_whole=whole) for context in contexts]
 
 
 def _run_stages(
-    context: Context, destination: Destination, layer: "LayerBuilder | None", store: str
+    contexts: list[Context], destination: Destination, layer: "LayerBuilder | None", store: str, flags: Flags
 ) -> Built | Estimate:
-    found = scan(context)
-    context = found.context
-    inventory.summarize(context.inventory, context.schema)
+    is_dry = contexts[0].recipe.dry_run
+    size_before = 0 if is_dry else destination.store.size()
 
-    plan = make_plan(context, found.kept, found.faults, destination.pinned)
-    _check_plan(context, destination, plan, layer)
-    if context.recipe.dry_run:
-        return _estimate(context, plan, layer)
-    _check_marks(context, destination, plan)
+    gathered = gather(contexts, destination.base, destination.pinned)
+    if not gathered.kept:
+        return _nothing_new(gathered, destination, store)
+    for context in gathered.contexts:
+        inventory.summarize(context.inventory, context.schema)
 
-    written = _write(context, destination, plan, layer)
+    plan = make_plan(gathered, destination.pinned)
+    _check_plan(gathered, destination, plan, layer)
+    if is_dry:
+        return _estimate(gathered.context, destination, plan, layer)
+    _check_marks(gathered, destination, plan)
 
-    id = finalize(context, destination, written)
-    # What was saved of the source holds its neighbours too, and an episode that is left out must leave no trace.
-    is_whole = len(written.plan.episodes) == found.listed
-    scans.keep_only(destination.storage, found.saved if is_whole else ())
-    return _report(store, id, written)
+    written = _write(gathered.context, destination, plan, layer)
+
+    id = finalize(gathered, destination, written, flags)
+    # What was saved of a source holds its neighbours too, and an episode that is left out must leave no trace.
+    is_whole = len(written.plan.episodes) == gathered.listed and not gathered.edits
+    scans.keep_only(destination.storage, gathered.saved if is_whole else ())
+    return _report(store, id, written, destination.store.size() - size_before)
 
 
-def _recipe_over(inherited: dict[str, Any], given: Mapping[str, Any]) -> Recipe:
-    if given.get("codec") and Recipe.parse({"codec": given["codec"]}).codec != "jpeg":
-        inherited = {key: value for key, value in inherited.items() if not key.startswith("jpeg_")}
-    return Recipe.parse(inherited | {key: value for key, value in given.items() if value is not None})
+@contextlib.contextmanager
+def _merging(is_merge: bool) -> Iterator[None]:
+    """A hundred folders of one robot would each give the same remarks."""
+    said = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        is_repeat = is_merge and message in said
+        said.add(message)
+        return not is_repeat
+
+    _log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        _log.removeFilter(is_new)
 
 
-def _open_destination(store: Store, source: Source, recipe: Recipe) -> Destination:
+@contextlib.contextmanager
+def _naming(location: str, is_merge: bool) -> Iterator[None]:
+    """Among several sources, say which one an error is about."""
+    try:
+        yield
+    except (ConfigError, SourceError) as error:
+        if is_merge and location not in str(error):
+            raise (ConfigError if isinstance(error, ConfigError) else SourceError)(f"{location}: {error}") from None
+        raise
+
+
+def _open_source(location: str, recipe: Recipe, is_merge: bool) -> Source:
+    with _naming(location, is_merge):
+        source = attempt(partial(open_source, location), SourceOptions.of(recipe))
+    if isinstance(source, StoredSource) and not recipe.append_to:
+        return StoredSource(source.version, keep_splits=recipe.val_ratio is None)
+    return source
+
+
+def _open_destination(store: Store, sources: Sequence[Source], recipe: Recipe) -> Destination:
     if recipe.append_to:
         return Append(store, recipe.tag or LATEST, load_version(recipe.append_to))
     # A part or another size of a store's own version does not take `latest` from it.
-    is_own = isinstance(source, StoredSource) and source.storage.location == store.storage.location
+    is_own = all(isinstance(each, StoredSource) and each.storage.location == store.storage.location for each in sources)
     tag = recipe.tag or (None if is_own else LATEST)
     return Destination(store, tag, load_version(recipe.stats_from) if recipe.stats_from else None)
 
 
 @contextlib.contextmanager
-def _open_context(
-    source: Source, destination: Destination, recipe: Recipe, executor: Executor, progress: Reporting
-) -> Iterator[Context]:
-    description = source.describe()
-    recipe = destination.choose_columns(recipe, description)
-    schema = resolve(recipe, description)
+def _open_contexts(
+    sources: Sequence[Source], destination: Destination, recipe: Recipe, executor: Executor, progress: Reporting
+) -> Iterator[list[Context]]:
+    """One for each source, with their cameras in the first one's order."""
+    resolved = []
+    for source in sources:
+        description = source.describe()
+        with _naming(source.storage.location, len(sources) > 1):
+            own = destination.choose_columns(recipe, description, source.storage.location)
+            resolved.append((source, description, own, resolve(own, description)))
+    for name in recipe.rename_camera:
+        if not any(is_called(camera, name) for _, description, _, _ in resolved for camera in description.cameras):
+            _log.warning("--rename-camera names %s, which no source has.", name)
     if not recipe.dry_run:
         destination.storage.sweep()  # before the spool needs room
     with temporary_file() if recipe.dry_run else destination.storage.scratch() as file:
+        spool = Spool(file)
         saved_in = None if recipe.dry_run else destination.storage
-        yield Context(source, description, recipe, schema, executor, Spool(file), progress, saved_in, frozenset())
+        first, *others = (Context(*own, executor, spool, progress, saved_in, frozenset()) for own in resolved)
+        contexts = [first, *(aligned(context, first) for context in others)]
+        for context in contexts:
+            inventory.warn_of_pictures(context.inventory)
+        yield contexts
 
 
-def _open_layer(context: Context) -> "LayerBuilder | None":
-    if not context.recipe.latents:
+def _open_layer(contexts: list[Context], destination: Destination) -> "LayerBuilder | None":
+    if not contexts[0].recipe.latents:
         return None
     from roboshard.pipeline.latents.layer import LayerBuilder  # torch takes seconds to import
 
-    return LayerBuilder.open(context.recipe, context.schema)
+    return LayerBuilder.open(contexts, destination.base)
 
 
-def _check_access(context: Context, destination: Destination) -> None:
+def _check_access(contexts: list[Context], destination: Destination) -> None:
     """Ray's nodes show that they see the store by finding the lease in it."""
-    is_written_by_ray = context.recipe.ray and not context.recipe.dry_run
-    context.executor.check_access(context.source.storage, destination.lease() if is_written_by_ray else None)
+    recipe, executor = contexts[0].recipe, contexts[0].executor
+    lease = destination.lease() if recipe.ray and not recipe.dry_run else None
+    executor.check_access([context.source.storage for context in contexts], lease)
 
 
-def _check_plan(context: Context, destination: Destination, plan: Plan, layer: "LayerBuilder | None") -> None:
-    destination.check_plan(context, plan)
-    layer_cameras = layer.plan(plan).format.cameras if layer else ()
-    if isinstance(context.source, StoredSource):
-        context.source.check_resize([*plan.format.cameras, *plan.format.depth, *layer_cameras], context.recipe.resize)
-        if context.source.version.manifest.layers and not layer:
-            _log.warning("The latents of %s are not carried over. --latents encodes them anew.", context.source.version)
+def _versions(gathered: Gathered) -> Iterator[tuple[Context, StoredSource]]:
+    return ((context, context.source) for context in gathered.contexts if isinstance(context.source, StoredSource))
 
 
-def _check_marks(context: Context, destination: Destination, plan: Plan) -> None:
-    destination.check_marks(context, plan, Marks.load(destination.storage, migrate=True))
-    if isinstance(context.source, StoredSource):
-        refuse_leak(leaked(context, plan, Marks.load(context.source.storage)), context.source.storage)
+def _check_plan(gathered: Gathered, destination: Destination, plan: Plan, layer: "LayerBuilder | None") -> None:
+    destination.check_plan(gathered.context, plan)
+    recipe = gathered.context.recipe
+    cameras = [*plan.format.cameras, *plan.format.depth, *(layer.plan(plan).format.cameras if layer else ())]
+    for context, source in _versions(gathered):
+        keys = dict(zip(gathered.context.schema.keys, context.schema.keys, strict=True))
+        source.check_resize([replace(camera, key=keys[camera.key]) for camera in cameras], recipe.resize)
+        if context.description.has_poses and context.schema.pose_method == "measured":
+            source.check_poses(recipe.trim_idle or any(edit.start for edit in gathered.edits), recipe.max_frames)
+        if source.version.manifest.layers and not layer:
+            _log.warning("The latents of %s are not carried over. --latents encodes them anew.", source.version)
 
 
-def _estimate(context: Context, plan: Plan, layer: "LayerBuilder | None") -> Estimate:
-    frames = replace(estimate(context.source, plan, context.executor.slots), inventory=context.inventory)
+def _check_marks(gathered: Gathered, destination: Destination, plan: Plan) -> None:
+    destination.check_marks(gathered.context, plan, Marks.load(destination.storage, migrate=True))
+    for context, source in _versions(gathered):
+        refuse_leak(leaked(context, plan, Marks.load(source.storage)), source.storage)
+
+
+def _estimate(context: Context, destination: Destination, plan: Plan, layer: "LayerBuilder | None") -> Estimate:
+    frames = replace(estimate(plan, destination.storage, context.executor.slots), inventory=context.inventory)
     if not layer:
         return frames
     layer_plan = layer.plan(plan)
-    return replace(frames, layer_bytes=layer.bytes(layer_plan, layer_plan.shards))
+    seconds = layer.seconds(layer_plan) / (context.recipe.gpus or 1)
+    size = layer.bytes(layer_plan, layer_plan.shards)
+    return replace(frames, seconds=frames.seconds + seconds, layer_bytes=size, layer_seconds=seconds)
 
 
 def _write(context: Context, destination: Destination, plan: Plan, layer: "LayerBuilder | None") -> Written:
     destination.begin()
     sharder = Sharder(
-        context.source,
         destination.storage,
         context.executor,
         context.spool,
@@ -212,7 +261,15 @@ def _write(context: Context, destination: Destination, plan: Plan, layer: "Layer
     return layer.write(sharder, frames) if layer else frames
 
 
-def _report(store: str, id: str, written: Written) -> Built:
+def _nothing_new(gathered: Gathered, destination: Destination, store: str) -> Built | Estimate:
+    assert destination.base
+    _log.info("There is no new episode, so the version stays as it is.")
+    if gathered.context.recipe.dry_run:
+        return Estimate(0, 0, 0, {}, 0.0, gathered.context.executor.slots)
+    return Built(store.rstrip("/"), destination.base.id, 0, 0, 0, 0, 0, tuple(sorted(gathered.faults)))
+
+
+def _report(store: str, id: str, written: Written, growth: int) -> Built:
     plan = written.plan
     shards = written.frames + written.latents
     reused = sum(entry.reused for entry in shards)
@@ -225,9 +282,11 @@ def _report(store: str, id: str, written: Written) -> Built:
         shards_written=len(shards) - reused,
         shards_reused=reused,
         skipped=tuple(sorted(plan.faults)),
+        growth=max(growth, 0),
     )
     for number in built.skipped:
-        _log.warning("Skipped episode %d: %s.", number, plan.faults[number])
+        _log.warning("Skipped episode %d%s: %s.", number, plan.origins.aside(number), plan.faults[number])
     counts = f"{built.samples:,} samples from {built.episodes:,} episodes, {format_bytes(built.bytes)}"
     _log.info("%s: %d shards written, %d reused.", counts, built.shards_written, built.shards_reused)
+    _log.info("With its tables, the store grew by %s.", format_bytes(built.growth))
     return built

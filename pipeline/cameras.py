@@ -3,7 +3,8 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from roboshard.errors import ConfigError, SourceError, suggest
 from roboshard.pipeline.recipe import Names, Recipe
@@ -19,6 +20,23 @@ def _plain_name(camera: CameraInfo) -> str:
 def _hashed_name(camera: CameraInfo) -> str:
     stem = "_".join(re.findall(r"[a-z0-9]+", camera.name.lower()))[-(MAX_CAMERA_NAME - 9) :].lstrip("_")
     return f"{stem or 'camera'}_{hashlib.sha256(ascii(camera.key).encode()).hexdigest()[:8]}"
+
+
+def is_called(camera: CameraInfo, name: str) -> bool:
+    return name in (camera.key, camera.name, _plain_name(camera), _hashed_name(camera))
+
+
+def renamed(source: Description, renames: Mapping[str, str]) -> Description:
+    """With the new names of --rename-camera. A camera keeps its key, by which the source knows it."""
+    cameras = tuple(
+        replace(camera, name=next((new for old, new in renames.items() if is_called(camera, old)), camera.name))
+        for camera in source.cameras
+    )
+    for before, camera in zip(source.cameras, cameras, strict=True):
+        namesakes = [other.key for other in cameras if (other.name, other.is_wide) == (camera.name, camera.is_wide)]
+        if camera.name != before.name and len(namesakes) > 1:
+            raise ConfigError(f"--rename-camera would give {' and '.join(namesakes)} one name, {camera.name!r}.")
+    return replace(source, cameras=cameras)
 
 
 def short_names(chosen: Sequence[CameraInfo], source: Description) -> dict[str, str]:
@@ -83,7 +101,7 @@ def _usable(source: Description) -> list[CameraInfo]:
 
 def _find(name: str, source: Description, allow_missing: bool, is_wide: bool) -> CameraInfo:
     matches = [camera for camera in source.cameras if name == camera.key]
-    matches = matches or [c for c in source.cameras if name in (c.name, _plain_name(c), _hashed_name(c))]
+    matches = matches or [camera for camera in source.cameras if is_called(camera, name)]
     matches = [camera for camera in matches if camera.is_wide == is_wide] or matches
     if not matches:
         raise ConfigError(f"The dataset has no camera {name!r}. {suggest(name, (c.name for c in source.cameras))}")

@@ -18,8 +18,9 @@ from roboshard.yaml_file import read_yaml
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", nargs="?", help="a dataset's folder or URL")
-    parser.add_argument("store", metavar="STORE", nargs="?", help="the folder or URL to write to")
+    parser.add_argument(
+        "places", metavar="SOURCE... STORE", nargs="*", help="datasets' folders or URLs, and then the one to write to"
+    )
     cli.add_flags(parser, Recipe)
     parser.add_argument(
         "--config", metavar="FILE.yaml", help="a recipe, which flags override, or a training configuration"
@@ -50,8 +51,17 @@ def _build_with_events(options: dict[str, Any]) -> None:
         _emit("built" if isinstance(result, Built) else "estimate", **asdict(result))
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _options(arguments: argparse.Namespace, has_default_store: bool = False) -> dict[str, Any]:
+    """With `source` and `store`. One place alone is the source, unless the recipe has a source and no store."""
     options = dict(vars(arguments))
+    places = options.pop("places")
+    recipe = read_yaml(options["config"]) if options["config"] and len(places) == 1 else {}
+    if recipe.get("source") and not recipe.get("store") and not has_default_store:
+        return options | {"source": None, "store": places[0]}
+    return options | {"source": places[:-1] or places or None, "store": places[-1] if len(places) > 1 else None}
+
+
+def _run(options: dict[str, Any]) -> None:
     if options.pop("json"):
         _build_with_events(options)
         return
@@ -59,7 +69,9 @@ def _run(arguments: argparse.Namespace) -> None:
         cli.show(result)
 
 
-BUILD = cli.Command("Turn a dataset into a version in a store, and print STORE@ID.", _declare, _run)
+BUILD = cli.Command(
+    "Turn datasets into a version in a store, and print STORE@ID.", _declare, lambda given: _run(_options(given))
+)
 
 
 def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn:
@@ -69,11 +81,12 @@ def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn
     """
 
     def run(arguments: argparse.Namespace) -> None:
-        arguments.config = arguments.config or recipe
-        arguments.source = arguments.source or os.environ.get(f"{name}_SOURCE") or None
-        arguments.store = arguments.store or os.environ.get(f"{name}_STORE") or None
-        arguments.ray = arguments.ray or (arguments.config and read_yaml(arguments.config).get("ray")) or "auto"
-        _run(arguments)
+        options = _options(arguments, has_default_store=bool(os.environ.get(f"{name}_STORE")))
+        config = options["config"] = options["config"] or recipe
+        for key in ("source", "store"):
+            options[key] = options[key] or os.environ.get(f"{name}_{key.upper()}") or None
+        options["ray"] = options["ray"] or (config and read_yaml(config).get("ray")) or "auto"
+        _run(options)
 
     job = cli.Command(BUILD.summary, _declare, run)
     sys.exit(cli.report(lambda: job.execute(os.path.basename(sys.argv[0]), sys.argv[1:])))

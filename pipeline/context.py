@@ -1,4 +1,4 @@
-"""What every stage of a build works with."""
+"""What every stage of a build works with, for one of its sources."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from roboshard.pipeline.inventory import Item, take_inventory
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.schema import Schema
 from roboshard.pipeline.sources import Description, Source
+from roboshard.pipeline.sources.stored import StoredSource
 from roboshard.pipeline.spool import Spool
 from roboshard.store.storage import Storage
 
@@ -23,6 +24,11 @@ class Context:
     progress: Reporting
     saved_in: Storage | None = None  # the store that keeps what the first pass reads of a remote source
     read_whole: frozenset[int] | None = None  # the episodes that it must not skim; None for all
+
+    @property
+    def location(self) -> str:
+        """The source's, which for a version is STORE@ID."""
+        return str(self.source.version) if isinstance(self.source, StoredSource) else self.source.storage.location
 
     def may_skim(self, episode: int) -> bool:
         return self.read_whole is not None and episode not in self.read_whole

@@ -9,7 +9,7 @@ from typing_extensions import Self
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import Manifest
 from roboshard.pipeline.context import Context
-from roboshard.pipeline.plan.planner import Plan, identify
+from roboshard.pipeline.plan.planner import Plan
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.sources import Description
 from roboshard.store import Store
@@ -36,6 +36,7 @@ class Destination:
         self.store = store
         self.storage = store.storage
         self.pinned = pinned
+        self.base: Version | None = None  # whose episodes come first
         self._tag = tag
         self._lease: Lease | None = None
         self._exits = contextlib.ExitStack()
@@ -47,15 +48,15 @@ class Destination:
         self._exits.close()
 
     def lease(self) -> Lease:
-        """What keeps a gc away. It is taken at the first call, so that a refused build leaves no folder."""
+        """What keeps a gc away. It is taken at the first call, so that a refused build leaves no lease."""
         if self._lease is None:
             self._lease = self._exits.enter_context(Lease(self.storage, "write"))
             self._lease.sweep()
             self._exits.callback(self._lease.sweep)
         return self._lease
 
-    def choose_columns(self, recipe: Recipe, source: Description) -> Recipe:
-        """The recipe, with any columns that the destination asks for."""
+    def choose_columns(self, recipe: Recipe, source: Description, location: str) -> Recipe:
+        """The recipe for the source at this location, with any columns that the destination asks for."""
         return recipe
 
     def check_plan(self, context: Context, plan: Plan) -> None:
@@ -80,7 +81,7 @@ class Destination:
 def leaked(context: Context, plan: Plan, marks: Marks) -> Ranges:
     """The plan's training episodes that are marked as held out."""
     columns = columns_sign(plan.format.action, plan.format.state)
-    marked = marks.among(identify(plan.episodes.values(), context.spool, columns))
+    marked = marks.among(episode.identity(context.spool, columns) for episode in plan.episodes.values())
     training = [number for number in plan.episodes if plan.splits[number] == "train"]
     return marked.leaked(np.array(training, np.int64))
 

@@ -10,6 +10,7 @@ from roboshard.errors import SourceError
 from roboshard.pipeline.executors import Executor
 from roboshard.pipeline.sources import BadEpisode, Source
 from roboshard.store.episode_ranges import Ranges
+from roboshard.store.origins import Origins
 
 Faults = dict[int, BadEpisode]  # by episode number
 Ends = tuple[int, Any, int]  # an episode's number, footage and last step
@@ -31,24 +32,25 @@ def worst_first(faults: Mapping[int, BadEpisode]) -> list[tuple[int, BadEpisode]
     return sorted(faults.items(), key=lambda item: (-item[1].extent, item[0]))
 
 
-def listing(faults: Mapping[int, BadEpisode]) -> str:
+def listing(faults: Mapping[int, BadEpisode], origins: Origins) -> str:
     """For each reason the worst episodes, the very worst first."""
     seen: Counter[str] = Counter()
     lines = []
     for number, fault in worst_first(faults):
         seen[fault.reason] += 1
         if seen[fault.reason] <= _LISTED:
-            lines.append(f"  episode {number}: {fault}")
+            lines.append(f"  episode {number}{origins.aside(number)}: {fault}")
     lines += [f"  and {count - _LISTED:,} more: {reason}" for reason, count in seen.items() if count > _LISTED]
     return "\n".join(lines)
 
 
-def refusal(faults: Mapping[int, BadEpisode], episodes: int) -> SourceError:
+def refusal(faults: Mapping[int, BadEpisode], episodes: int, origins: Origins) -> SourceError:
     """`episodes` counts the good and the bad."""
+    listed = listing(faults, origins)
     if len(faults) >= episodes:
-        return SourceError(f"No usable episode is left. There are {len(faults)} bad episode(s):\n{listing(faults)}")
+        return SourceError(f"No usable episode is left. There are {len(faults)} bad episode(s):\n{listed}")
     remedy = f"Repair them, or go on without them: --on-bad-episode skip, or --exclude {Ranges.of(faults)}"
-    return SourceError(f"{len(faults)} bad episode(s):\n{listing(faults)}\n{remedy}")
+    return SourceError(f"{len(faults)} bad episode(s):\n{listed}\n{remedy}")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from roboshard.config.settings import flag, flagged, flagged_choice
 from roboshard.errors import ConfigError
 from roboshard.format.codecs import CODECS, JpegSettings
 from roboshard.format.manifest import MAX_CHUNK, Codec, Resize
+from roboshard.pipeline.edits import Edit, parse_edits
 from roboshard.store import check_tag
 from roboshard.store.episode_ranges import Ranges
 from roboshard.transforms.depth import UNITS
@@ -24,6 +25,7 @@ _NEEDS = {
     "depth_unit": "depth",
     **dict.fromkeys(("vae", "latent_size", "latent_cameras", "latent_tiling", "text_encoder", "no_frames"), "latents"),
     "gpus": "latents",
+    "renumber": "append_to",
     "latent_stride": "latents clip",
     **dict.fromkeys(("max_frames", "poses", "intrinsics"), "latents episode"),
     "prompt": "text_encoder",
@@ -47,6 +49,18 @@ def _intrinsics(name: str, value: Any) -> tuple[float, ...]:
 
 def _depth_unit(name: str, value: Any) -> float:
     return UNITS.get(str(value).strip().lower()) or settings.real(1e-9, 1000)(f"{name}, unless m, cm or mm,", value)
+
+
+def _renames(name: str, value: Any) -> dict[str, str]:
+    """New names by old ones, from OLD=NEW,OLD=NEW or a mapping."""
+    pairs = value.items() if isinstance(value, Mapping) else [each.split("=") for each in settings.names(name, value)]
+    renames = {}
+    for pair in pairs:
+        if len(pair) != 2 or str(pair[0]).strip() in renames:
+            raise ConfigError(f"{name} takes OLD=NEW, for each old name once, and not {'='.join(map(str, pair))!r}.")
+        old, new = (settings.text(name, side).strip() for side in pair)
+        renames[old] = new
+    return renames
 
 
 def _tag(name: str, value: Any) -> str:
@@ -74,6 +88,13 @@ class Recipe:
     normalize: Method | None = flagged_choice(None, METHODS, "default: mean_std, or the method of --stats-from")
     stats_from: str | None = flagged(None, _reference, "REF", "apply this version's statistics")
     append_to: str | None = flagged(None, _reference, "REF", "add the episodes to this version, with its statistics")
+    renumber: bool = flagged(False, settings.boolean, None, "number the episodes on from that version's last")
+    duplicates: str | None = flagged_choice(None, ("skip", "keep"), "episodes that are there already; default: stop")
+    rename_camera: Mapping[str, str] = flagged({}, _renames, "OLD=NEW", "so that the sources' names agree")
+    rename_dimension: Mapping[str, str] = flagged({}, _renames, "OLD=NEW", "likewise, in the state and the action")
+    like: str | None = flagged(None, _reference, "REF", "take this version's recipe; other flags override it")
+    edits: Mapping[int, Edit] = flagged({}, parse_edits, "FILE.csv", "new instructions, ranges, and episodes to drop")
+    trim_idle: bool = flagged(False, settings.boolean, None, "cut each episode's still start and end")
     episodes: Ranges | None = flagged(None, settings.ranges, "0:10,12", "take only these; 0:10 stops before 10")
     exclude: Ranges | None = flagged(None, settings.ranges, "3,7", "leave these episodes out")
     where: str | None = flagged(None, settings.text, "EXPR", "keep episodes where this SQL condition holds at a step")
@@ -133,8 +154,8 @@ class Recipe:
             raise ConfigError("--action needs at least one column.")
         if recipe.depth and recipe.no_frames:
             raise ConfigError("--depth cannot go with --no-frames.")
-        if recipe.append_to and (recipe.stats_from or recipe.latents):
-            raise ConfigError("--append-to cannot go with --stats-from or --latents.")
+        if recipe.append_to and recipe.stats_from:
+            raise ConfigError("--append-to cannot go with --stats-from.")
         for key, needed in _NEEDS.items():
             other, _, value = needed.partition(" ")
             if getattr(recipe, key) and not (getattr(recipe, other) == value if value else getattr(recipe, other)):

@@ -1,34 +1,27 @@
-"""A build's first stage: choose the episodes, have workers read and check their numbers, and gather the results."""
+"""The first pass over one source: workers read and check its episodes' numbers, which are then parked in the spool."""
 
-import logging
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from roboshard.cli.progress import Progress
-from roboshard.config.settings import flag
-from roboshard.errors import ConfigError
 from roboshard.pipeline import outliers
 from roboshard.pipeline.context import Context
-from roboshard.pipeline.executors.base import attempt
-from roboshard.pipeline.faults import Ends, Faults, refusal, spot_check_all
+from roboshard.pipeline.edits import Edit
+from roboshard.pipeline.faults import Ends, Faults
 from roboshard.pipeline.instructions import better_instruction, check_replacement
-from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.scan_task import Scanned, ScanTask, scan_episodes
 from roboshard.pipeline.schema import instruction_column
 from roboshard.pipeline.sources import BadEpisode, Episode
 from roboshard.pipeline.spool import Parked, Spool
-from roboshard.store.episode_ranges import Ranges
+from roboshard.store.identity import NO_SIGN, Identity, sign, text_sign
 from roboshard.store.storage import FileInfo
 
 _MOST_IN_A_TASK = 512  # episodes
-
-_log = logging.getLogger("roboshard")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +37,24 @@ class Kept:
     footage: tuple[Any, ...]
     files: tuple[FileInfo, ...]
     is_skimmed: bool
+    part: int = 0  # its source's position among the build's
+    original: Identity | None = None  # if it was edited, as it was recorded
+
+    def span(self, start: int | None, stop: int | None) -> tuple[int, int]:
+        """Which of its steps have these frame numbers."""
+        end = self.length if stop is None else stop - self.first_frame
+        return max((start or 0) - self.first_frame, 0), min(end, self.length)
+
+    def steps(self, start: int, stop: int) -> "Kept":
+        tracks = {name: parked.rows(start, stop) for name, parked in self.tracks.items()}
+        return replace(self, length=stop - start, first_frame=self.first_frame + start, tracks=tracks)
+
+    def identity(self, spool: Spool, columns: int = NO_SIGN) -> Identity:
+        """Without `columns`, it is never taken for an episode that was built from other columns."""
+        if self.original:
+            return self.original._replace(number=self.source.number, columns=columns)
+        action, state = (sign(spool.fetch(self.tracks[track])) for track in ("action", "state"))
+        return Identity(self.source.number, action, state, columns, text_sign(self.texts[0]), self.length)
 
     @property
     def ends(self) -> Ends:
@@ -59,52 +70,30 @@ class Findings:
     warnings: dict[str, dict[int, str]]  # by kind and episode, the worst first
     disputed: dict[int, tuple[str, ...]]  # the tasks that an episode's record lists, if its steps have none of them
     saved: tuple[str, ...]  # the keys under which the store has what was read
-    listed: int  # episodes in the source, chosen or not
 
     @property
     def said(self) -> dict[int, tuple[str, ...]]:
         return {episode.source.number: episode.texts for episode in self.kept}
 
 
-def scan(context: Context) -> Findings:
-    """The good episodes, and the bad ones if the recipe skips them. Raises if the build cannot go on."""
-    found = scan_all(context)
-    kept, faults = found.kept, found.faults
-    for texts in found.warnings.values():
-        worst = next(iter(texts))
-        more = f" (and {len(texts) - 1:,} more like it)" if len(texts) > 1 else ""
-        _log.warning("Episode %d%s: %s.", worst, more, texts[worst])
-    if faults and (context.recipe.on_bad_episode == "fail" or not kept):
-        # The build fails anyway, so make its list of bad episodes as full as a quick look can.
-        more_faults = spot_check_all(context.source, context.executor, [episode.ends for episode in kept])
-        raise refusal(faults | more_faults, len(faults) + len(kept))
-    if not kept:
-        raise ConfigError("No episode is left. Loosen --episodes, --exclude, --where or --preset.")
-    if context.recipe.instruction and found.context.schema.instruction and not any(map(any, found.said.values())):
-        _log.warning("--instruction %s is blank in every episode.", context.recipe.instruction)
-    if filtered := found.count - len(kept) - len(faults):
-        _log.info("The recipe's filters leave out %s of %s episodes.", f"{filtered:,}", f"{found.count:,}")
-    return found
-
-
-def scan_all(context: Context) -> Findings:
-    """All that is found in the chosen episodes, good or bad."""
-    listed = attempt(context.source.episodes, context.schema.keys)
-    episodes = _choose(listed, context.recipe)
-    found = _scan(context, episodes, len(listed))
+def scan_all(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> Findings:
+    """All that is found in these episodes, good or bad. What an edit will cut off or replace makes none bad."""
+    found = _scan(context, episodes, edits)
     if context.schema.is_instruction_chosen:
         return found
-    name = better_instruction(context, {episode.number: episode for episode in episodes}, found.said, found.disputed)
+    settled = {number for number, edit in edits.items() if edit.instruction or edit.drop}
+    disputed = {number: tasks for number, tasks in found.disputed.items() if number not in settled}
+    name = better_instruction(context, {episode.number: episode for episode in episodes}, found.said, disputed)
     if name is None:
         return found
     schema = replace(context.schema, instruction=instruction_column(name, context.description))
-    again = _scan(replace(context, schema=schema), episodes, len(listed))
+    again = _scan(replace(context, schema=schema), episodes, edits)
     check_replacement(context, name, found.said, again.said)
     return replace(again, saved=found.saved + again.saved)
 
 
-def _scan(context: Context, episodes: list[Episode], listed: int) -> Findings:
-    tasks = _tasks(context, episodes)
+def _scan(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> Findings:
+    tasks = _tasks(context, episodes, edits)
     kept: list[Kept] = []
     faults: Faults = {}
     warned: list[tuple[float, int, str, str]] = []
@@ -126,18 +115,23 @@ def _scan(context: Context, episodes: list[Episode], listed: int) -> Findings:
 
     kept = _same_widths(sorted(kept, key=lambda episode: episode.source.number), faults)
     if not context.recipe.keep_outliers:
-        faults |= _far_out(kept, large, context.spool)
+        faults |= _far_out([_as_edited(episode, edits) for episode in kept], large, context.spool)
         kept = [episode for episode in kept if episode.source.number not in faults]
     warnings: dict[str, dict[int, str]] = defaultdict(dict)
     for _, number, kind, text in sorted(warned):
         warnings[kind][number] = text
     disputed = {number: tasks for number, tasks in disputed.items() if number not in faults}
     saved = tuple(task.key for task in tasks if task.saved_in)
-    return Findings(context, len(episodes), kept, faults, warnings, disputed, saved, listed)
+    return Findings(context, len(episodes), kept, faults, warnings, disputed, saved)
 
 
 def values_of(episodes: list[Kept], track: str, spool: Spool) -> outliers.Values:
     return {episode.source.number: partial(spool.fetch, episode.tracks[track]) for episode in episodes}
+
+
+def _as_edited(episode: Kept, edits: Mapping[int, Edit]) -> Kept:
+    edit = edits.get(episode.source.number)
+    return episode.steps(*episode.span(edit.start, edit.stop)) if edit else episode
 
 
 def _far_out(episodes: list[Kept], large: dict[str, set[int]], spool: Spool) -> Faults:
@@ -154,30 +148,15 @@ def _far_out(episodes: list[Kept], large: dict[str, set[int]], spool: Spool) -> 
     return faults
 
 
-def _choose(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
-    numbers = np.array(_numbers(episodes))
-    for key in ("episodes", "val_episodes", "exclude"):
-        given = getattr(recipe, key)
-        if given and (unmatched := given.unmatched(numbers)).spans:
-            found = f"{flag(key)} names {unmatched}, but the dataset's episodes are {str(Ranges.of(numbers))[:200]}."
-            if key != "exclude":
-                raise ConfigError(found)
-            _log.warning("%s", found)
-    chosen = recipe.episodes.mask(numbers) if recipe.episodes else np.ones(len(numbers), bool)
-    if recipe.exclude:
-        chosen &= ~recipe.exclude.mask(numbers)
-    return [episode for episode, wanted in zip(episodes, chosen, strict=True) if wanted]
-
-
-def _tasks(context: Context, episodes: list[Episode]) -> list[ScanTask]:
-    source, schema = context.source, context.schema
-    if not source.storage.is_remote:
-        batches = _local_batches(episodes, context.executor.slots)
-        return [ScanTask(source, schema, batch, None, frozenset()) for batch in batches]
-    return [
-        ScanTask(source, schema, batch, context.saved_in, frozenset(filter(context.may_skim, _numbers(batch))))
-        for batch in _remote_batches(episodes)
-    ]
+def _tasks(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> list[ScanTask]:
+    is_remote = context.source.storage.is_remote
+    tasks = []
+    for batch in _remote_batches(episodes) if is_remote else _local_batches(episodes, context.executor.slots):
+        own_edits = {number: edits[number] for number in _numbers(batch) if number in edits}
+        may_skim = frozenset(filter(context.may_skim, _numbers(batch) if is_remote else ()))
+        saved_in = context.saved_in if is_remote else None
+        tasks.append(ScanTask(context.source, context.schema, batch, own_edits, saved_in, may_skim))
+    return tasks
 
 
 def _numbers(episodes: list[Episode]) -> list[int]:

@@ -11,6 +11,7 @@ from roboshard.format.manifest import MAX_WIDTH, canonical_json
 from roboshard.format.npy import Array
 from roboshard.format.sample import MAX_INSTRUCTION
 from roboshard.pipeline import last_step, outliers
+from roboshard.pipeline.edits import Edit
 from roboshard.pipeline.instructions import disagrees
 from roboshard.pipeline.presets.transforms import FRAME, Columns
 from roboshard.pipeline.schema import Schema
@@ -25,6 +26,7 @@ class ScanTask:
     source: Source
     schema: Schema
     episodes: list[Episode]
+    edits: dict[int, Edit]  # by episode
     saved_in: Storage | None  # the store that keeps what is read, if the source is remote
     may_skim: frozenset[int]  # the numbers of the episodes that need not be read whole
 
@@ -55,7 +57,9 @@ def scan_episodes(task: ScanTask) -> list[Scanned | BadEpisode | None]:
     """For each episode its numbers, or why it is bad, or None if the recipe filters it out."""
     results: list[Scanned | BadEpisode | None] = []
     columns = task.schema.columns
-    saving = scans.saved_in(task.saved_in, task.key, task.source.storage) if task.saved_in else contextlib.nullcontext()
+    saving: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if task.saved_in:
+        saving = scans.saved_in(task.saved_in, task.key, task.source.storage, lambda: not any(map(_is_odd, results)))
     with saving, contextlib.closing(task.source):
         for episode in task.episodes:
             try:
@@ -65,22 +69,40 @@ def scan_episodes(task: ScanTask) -> list[Scanned | BadEpisode | None]:
     return results
 
 
+def _is_odd(result: Scanned | BadEpisode | None) -> bool:
+    return isinstance(result, BadEpisode) or bool(result and result.large)
+
+
 def _scan_episode(task: ScanTask, columns: tuple[str, ...], episode: Episode) -> Scanned | None:
     source = task.source
+    edit = task.edits.get(episode.number)
     if not isinstance(source, Skimmable):
-        return _check(source.read(episode, columns), task.schema)
+        return _check(source.read(episode, columns), task.schema, edit)
     # A skim's numbers are unchecked until the pictures are read, so they decide against no episode.
     if episode.number in task.may_skim:
         with contextlib.suppress(BadEpisode):
             steps = source.skim(episode, columns)
-            scanned = steps and _check(steps, task.schema)
+            scanned = steps and _check(steps, task.schema, edit)
             if scanned and not scanned.large:
                 return scanned
     with source.storage.saving_reads(None):  # it is mostly pictures
-        return _check(source.read(episode, columns), task.schema)
+        return _check(source.read(episode, columns), task.schema, edit)
 
 
-def _check(steps: Steps, schema: Schema) -> Scanned | None:
+def _kept_steps(edit: Edit | None, steps: Steps, frames: Array) -> slice:
+    """Which of the frames that the transforms left are in an edit's range."""
+    if edit is None:
+        return slice(0, len(frames))
+    first, end = steps.first_frame, steps.first_frame + steps.length
+    start, stop = first if edit.start is None else edit.start, edit.stop or end
+    kept = slice(*np.searchsorted(frames, [start, stop]).tolist())
+    if start < first or stop > end or kept.start >= kept.stop:
+        found = f"episode {edit.episode} has frames {first} to {end - 1} here"
+        raise edit.refusal(f"{found}, so it cannot go from {start} to before {stop}.")
+    return kept
+
+
+def _check(steps: Steps, schema: Schema, edit: Edit | None) -> Scanned | None:
     columns = steps.columns | {FRAME: steps.first_frame + np.arange(steps.length)[:, None]}
     has_filler = steps.ends_without_action and last_step.is_filler(columns, schema.recorded_action)
     if has_filler:
@@ -104,12 +126,15 @@ def _check(steps: Steps, schema: Schema) -> Scanned | None:
     where, length = steps.files[0].path, len(columns[FRAME])
     tracks = {track: _join(track, parts, columns, length, where) for track, parts in schema.vectors.items()}
     widths = tuple((name, columns[name].shape[1]) for parts in schema.vectors.values() for name in parts)
+    kept = _kept_steps(edit, steps, columns[FRAME][:, 0])
+    for track in ("state", "action"):
+        _check_finite(track, tracks[track][kept], kept.start, where)
     said = columns[schema.instruction].tolist() if schema.instruction else [""] * length
     texts = {text: place for place, text in enumerate(dict.fromkeys(said))}
     if not all(isinstance(text, str) and len(text) <= MAX_INSTRUCTION for text in texts):
         raise BadEpisode("bad instruction", f"in {where} it is not text of at most {MAX_INSTRUCTION:,} characters")
     tracks["instruction"] = np.array([texts[text] for text in said], np.uint32)
-    is_large = {track: _furthest(tracks[track]) > outliers.FAR / 2 for track in ("state", "action")}
+    is_large = {track: _furthest(tracks[track][kept]) > outliers.FAR / 2 for track in ("state", "action")}
     return Scanned(
         int(columns[FRAME][0, 0]),
         tracks,
@@ -141,9 +166,11 @@ def _join(track: str, parts: tuple[str, ...], columns: Columns, length: int, whe
     if track not in ("state", "action", "reward") and values.dtype.kind != "f":
         return values.astype(bool if values.dtype == bool else np.int64)
     with np.errstate(over="ignore"):
-        values = values.astype(np.float32)
-    if track in ("state", "action") and not np.isfinite(values).all():
+        return values.astype(np.float32)
+
+
+def _check_finite(track: str, values: Array, first: int, where: str) -> None:
+    if not np.isfinite(values).all():
         row, dimension = np.argwhere(~np.isfinite(values))[0]
-        found = f"dimension {dimension} of its {track} is {values[row, dimension]} at step {row}, in {where}"
+        found = f"dimension {dimension} of its {track} is {values[row, dimension]} at step {first + row}, in {where}"
         raise BadEpisode("not a finite number", found)
-    return values

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from roboshard.errors import ConfigError, SourceError, suggest
 from roboshard.format.manifest import NO_POSES
-from roboshard.pipeline.cameras import colour_cameras, depth_cameras, short_names
-from roboshard.pipeline.presets import Preset, choose_preset
+from roboshard.pipeline.cameras import colour_cameras, depth_cameras, renamed, short_names
+from roboshard.pipeline.presets import Preset, choose_preset, name_of, presets_named
 from roboshard.pipeline.presets.poses import POSES, Poses
 from roboshard.pipeline.presets.transforms import Take, Transform
 from roboshard.pipeline.presets.where import Where
 from roboshard.pipeline.recipe import Names, Recipe
 from roboshard.pipeline.sources import CameraInfo, Description
-from roboshard.pipeline.sources.base import TRACKS
+from roboshard.pipeline.sources.base import POSE_COLUMN, TRACKS
 
 _log = logging.getLogger("roboshard")
 
@@ -34,6 +34,7 @@ class Schema:
     upside_down: Names
     latent_cameras: dict[str, str]
     pose_method: str  # empty without an episode layer
+    preset: str | None  # its name, also if it was recognized
 
     @property
     def stored(self) -> dict[str, str]:
@@ -69,6 +70,9 @@ class Schema:
 
 def resolve(recipe: Recipe, source: Description) -> Schema:
     preset = choose_preset(recipe, source)
+    bgr = preset.reversed_cameras(source)
+    preset_cameras = preset.cameras and tuple(recipe.rename_camera.get(name, name) for name in preset.cameras)
+    source = renamed(source, recipe.rename_camera)
     transforms = preset.transforms
     numeric = [name for name, column in source.columns.items() if not column.is_text]
     known = list(source.columns)
@@ -94,7 +98,7 @@ def resolve(recipe: Recipe, source: Description) -> Schema:
         if name in TRACKS and vectors.get(name) != (name,):
             raise ConfigError(f"--extra cannot keep {name!r}: a track of that name is already taken.")
         vectors[name] = (name,)
-    wanted = preset.cameras if recipe.cameras is None else recipe.cameras
+    wanted = preset_cameras if recipe.cameras is None else recipe.cameras
     colour = colour_cameras(wanted, source, recipe.allow_missing_video)
     depth = depth_cameras(recipe, source)
     names = list(short_names(colour + depth, source).items())
@@ -104,7 +108,7 @@ def resolve(recipe: Recipe, source: Description) -> Schema:
         encoded = colour_cameras(recipe.latent_cameras, source, recipe.allow_missing_video)
     if recipe.latents and not encoded:
         raise ConfigError("--latents needs a camera. Pass --latent-cameras.")
-    poses = _poses(preset, numeric, recipe.poses) if recipe.latents == "episode" else None
+    poses = _poses(preset, source, numeric, recipe.poses) if recipe.latents == "episode" else None
     if poses:
         transforms, vectors[POSES] = (*transforms, poses), (POSES,)
     return Schema(
@@ -119,10 +123,11 @@ def resolve(recipe: Recipe, source: Description) -> Schema:
         allow_missing_video=recipe.allow_missing_video,
         fps=_fps(recipe, source) or preset.fps,
         unnormalized=preset.unnormalized,
-        bgr=_reversed(recipe, preset, source, colour + encoded),
+        bgr=_reversed(recipe, bgr, colour + encoded),
         upside_down=_upside_down(recipe, colour + depth + encoded),
         latent_cameras=short_names(encoded, source),
         pose_method=poses.method if poses else NO_POSES if recipe.latents == "episode" else "",
+        preset=name_of(preset) or recipe.preset,
     )
 
 
@@ -154,7 +159,7 @@ def _fps(recipe: Recipe, source: Description) -> float | None:
     return source.fps or recipe.fps
 
 
-def _reversed(recipe: Recipe, preset: Preset, source: Description, cameras: list[CameraInfo]) -> Names:
+def _reversed(recipe: Recipe, by_preset: Names, cameras: list[CameraInfo]) -> Names:
     if recipe.channel_order:
         return tuple(dict.fromkeys(camera.key for camera in cameras if recipe.channel_order == "bgr"))
     if unknown := [camera.key for camera in cameras if camera.is_bgr is None]:
@@ -162,7 +167,7 @@ def _reversed(recipe: Recipe, preset: Preset, source: Description, cameras: list
         raise SourceError(f"{found}. Look at one of its pictures, and pass --channel-order rgb or bgr.")
     if own := tuple(dict.fromkeys(camera.key for camera in cameras if camera.is_bgr)):
         _log.info("Swapping red and blue in %s, as its writer needs. --channel-order rgb does not.", ", ".join(own))
-    return preset.reversed_cameras(source) + own
+    return by_preset + own
 
 
 def _upside_down(recipe: Recipe, cameras: list[CameraInfo]) -> Names:
@@ -173,8 +178,12 @@ def _upside_down(recipe: Recipe, cameras: list[CameraInfo]) -> Names:
     return own
 
 
-def _poses(preset: Preset, numeric: list[str], asked: str | None) -> Poses | None:
+def _poses(preset: Preset, source: Description, numeric: list[str], asked: str | None) -> Poses | None:
     """Actions are commands, often scaled, and their sum is not where the arm went. So it must be asked for."""
+    if asked and not all(each.turns_by_euler_angles for each in (preset, *presets_named(source.preset))):
+        raise ConfigError(
+            "--poses composed adds up angles about x, y and z, and this dataset's actions turn otherwise."
+        )
     if asked:
         for changes in (("translation", "rotation"), ("action/world_vector", "action/rotation_delta")):
             if set(changes) <= set(numeric):
@@ -182,8 +191,20 @@ def _poses(preset: Preset, numeric: list[str], asked: str | None) -> Poses | Non
         raise ConfigError("--poses composed needs a preset's translation and rotation, or action/world_vector.")
     if preset.pose and set(preset.pose[0]) <= set(numeric):
         return Poses("measured", *preset.pose)
+    if source.has_poses:
+        return Poses("measured", (POSE_COLUMN,), "matrix")
+    for earlier in presets_named(source.preset):
+        if earlier.pose and (dimensions := _in_state(earlier.pose[0], source)):
+            return Poses("measured", ("state",), earlier.pose[1], dimensions)
     _log.info("No pose of the end effector is known to be measured here, so the layer has no extrinsic.")
     return None
+
+
+def _in_state(columns: Names, version: Description) -> tuple[int, ...]:
+    """Where a version's state has these columns of its recording, or nothing if it lacks any."""
+    owners = [name.partition("[")[0] for name in version.columns["state"].names]
+    places = tuple(place for column in columns for place, owner in enumerate(owners) if owner == column)
+    return places if set(columns) <= set(owners) else ()
 
 
 def _in_full(name: str, known: list[str]) -> str:

@@ -14,6 +14,13 @@ class Parked:
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    order: tuple[int, ...] = ()  # in which its columns are fetched, if that is not their own
+
+    def rows(self, start: int, stop: int | None) -> "Parked":
+        """Rows start .. stop - 1, as far as there are any."""
+        count = len(range(self.shape[0])[start:stop])
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return Parked(self.offset + start * row_bytes, self.dtype, (count, *self.shape[1:]), self.order)
 
 
 class Spool:
@@ -29,8 +36,9 @@ class Spool:
 
     def fetch(self, parked: Parked, start: int = 0, stop: int | None = None) -> Array:
         """Rows start .. stop - 1, as far as there are any."""
-        rows = len(range(parked.shape[0])[start:stop])
-        row_bytes = math.prod(parked.shape[1:]) * parked.dtype.itemsize
+        parked = parked.rows(start, stop)
         self._at_end = False
-        self._file.seek(parked.offset + start * row_bytes)
-        return np.frombuffer(self._file.read(rows * row_bytes), parked.dtype).reshape(rows, *parked.shape[1:])
+        self._file.seek(parked.offset)
+        data = self._file.read(math.prod(parked.shape) * parked.dtype.itemsize)
+        values = np.frombuffer(data, parked.dtype).reshape(parked.shape)
+        return values.take(parked.order, axis=1) if parked.order else values

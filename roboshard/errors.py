@@ -1,7 +1,10 @@
 """Expected failures. The command line prints each as one message, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class RoboshardError(Exception):
@@ -50,6 +53,11 @@ def quoted(value: object) -> str:
     """A wrong value as a message shows it, which is cut if it is long."""
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, since a name in a dataset could otherwise drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def summary(error: BaseException) -> str:

@@ -14,7 +14,7 @@ MAX_VALUES = 200_000  # with aliases expanded
 MAX_KEYS = 2000  # in one mapping
 
 _PATH_KEYS: tuple[str, ...] = ("source", "store", "stats_from", "append_to", "vae", "text_encoder", "backbone_weights")
-_PATH_KEYS += ("refs", "output", "resume", "cache_dir")
+_PATH_KEYS += ("refs", "like", "output", "resume", "cache_dir")
 _VARIABLE = re.compile(r"\$\{([^}]*)\}|^\$([A-Za-z_]\w*)(?=/|$)")
 
 
@@ -113,5 +113,6 @@ def read_flags(path: str | os.PathLike[str], known: list[str]) -> dict[str, Any]
             raise ConfigError(f"{path}: {key!r} is given twice.")
         if key not in known:
             raise ConfigError(f"{path}: There is no key {key!r}. {suggest(key, known)}")
-        given[key] = _expand_paths(f"{path}: {key}", value) if key in _PATH_KEYS else value
+        is_path = key in _PATH_KEYS or (key == "edits" and isinstance(value, str))
+        given[key] = _expand_paths(f"{path}: {key}", value) if is_path else value
     return given

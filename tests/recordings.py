@@ -130,11 +130,14 @@ class Recording:
         name = f"file-{number:03d}" if self.version == 3 else f"episode_{number:06d}"
         return self.root / f"data/chunk-000/{name}.parquet"
 
+    def _film(self, path, rows, camera, video):
+        write_video(path, rows, camera, **video)
+
     def _write_v2(self, rows, records, images, video):
         for episode in range(len(records)):
             write_table(self.data(episode), [rows[row] for row in self.rows(episode)])
             for camera in range(0 if images else len(self.keys)):
-                write_video(self.video(camera, episode), self.rows(episode), camera, **video)
+                self._film(self.video(camera, episode), self.rows(episode), camera, video)
         tasks = [{"task_index": number, "task": text} for number, text in TASKS.items()]
         for name, lines in (("episodes", records), ("tasks", tasks)):
             (self.root / f"meta/{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -153,7 +156,7 @@ class Recording:
                 record |= {f"videos/{key}/{k}": v for k, v in (times | {"chunk_index": 0, "file_index": file}).items()}
                 if not place:
                     shared = self.rows(*range(episode, min(episode + 4 - camera, count)))
-                    write_video(self.video(camera, file), shared, camera, **video)
+                    self._film(self.video(camera, file), shared, camera, video)
         write_table(self.root / "meta/episodes/chunk-000/file-000.parquet", records)
         write_table(self.root / "meta/tasks.parquet", [{"task_index": n, "task": t} for n, t in TASKS.items()])
 

@@ -77,7 +77,7 @@ class Arm:
 
 def build(store, episodes, side, codec):
     recipe = Recipe.parse({"image_size": side, "codec": codec, "val_episodes": 0})
-    run_build(Arm(LocalStorage(str(store)), episodes, side), str(store), recipe, Executor(), progress=False)
+    run_build([Arm(LocalStorage(str(store)), episodes, side)], str(store), recipe, Executor(), False, flags={})
 
 
 def save_text_encoder(folder, size):

@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from roboshard.loaders.sampling.permutation import ROUNDS, derive_key, draw, permute
+from roboshard.loaders.sampling.shares import EpisodeShares
 from roboshard.transforms.chunking import Ints
 
 
@@ -26,6 +27,7 @@ class Order:
     key: int | None  # None leaves everything in sequence
     run_length: int = 1
     aligned: bool = False  # whether a run of positions is kept to one run of samples, in a mixture and in every cycle
+    shares: tuple[EpisodeShares | None, ...] = ()  # for each dataset. With them, its size must be its quota
 
     def __len__(self) -> int:
         return sum(self.quotas)
@@ -49,6 +51,8 @@ class Order:
                 shift = (slots[own] - places) % self.run_length
                 places = first + (places - first + shift) % (stop - first)
             samples[own] = self._shuffle(places, size, dataset, cycles, turn=self.run_length > 1)
+            if self.shares and (shares := self.shares[dataset]):
+                samples[own] = shares.samples(derive_key(self.key, dataset), epoch, samples[own], quota)
         return datasets, samples
 
     def _shuffle(self, places: Ints, size: int, label: object, cycles: Ints, turn: bool) -> Ints:

@@ -9,6 +9,7 @@ from roboshard.errors import ConfigError
 from roboshard.loaders.sampling.interleaved import InterleavedOrder
 from roboshard.loaders.sampling.order import Order
 from roboshard.loaders.sampling.permutation import derive_key
+from roboshard.loaders.sampling.shares import EpisodeShares
 
 STATE_FORMAT = 2  # a state of the global order has format 1, since it needs nothing newer
 MAX_RUN_LENGTH = 4096
@@ -33,12 +34,15 @@ class OrderInputs:
     def key(self) -> int:
         return derive_key(self.ids, self.weights, self.seed)
 
-    def make_order(self, sizes: tuple[int, ...], quotas: tuple[int, ...]) -> Order | InterleavedOrder:
-        """`sizes` are the datasets' samples, and `quotas` how many of each an epoch takes."""
+    def make_order(
+        self, sizes: tuple[int, ...], quotas: tuple[int, ...], shares: tuple[EpisodeShares | None, ...] = ()
+    ) -> Order | InterleavedOrder:
+        """`sizes` are the datasets' samples, `quotas` how many of each an epoch takes, and `shares` from where."""
+        sizes = tuple(quotas[at] if shares and shares[at] else size for at, size in enumerate(sizes))
         key = self.key if self.shuffle else None
         if self.lanes is None:
-            return Order(sizes, quotas, key, self.run_length)
-        return InterleavedOrder(Order(sizes, quotas, key, self.run_length, aligned=True), self.lanes)
+            return Order(sizes, quotas, key, self.run_length, shares=shares)
+        return InterleavedOrder(Order(sizes, quotas, key, self.run_length, aligned=True, shares=shares), self.lanes)
 
     def to_state(self) -> dict[str, Any]:
         state = asdict(self)
@@ -57,7 +61,14 @@ class OrderInputs:
         for name, value in asdict(self).items():
             if name not in defaulted and saved.get(name) != value:
                 found = f"The state was saved with {name} {saved.get(name)}, and this loader has {value}."
-                raise ConfigError(found + (" Other episodes or steps are selected." if name == "selection" else ""))
+                raise ConfigError(
+                    found
+                    + (
+                        " Other episodes or steps are selected, or they have other weights."
+                        if name == "selection"
+                        else ""
+                    )
+                )
         limits = {"run_length": MAX_RUN_LENGTH, "lanes": MAX_LANES}
         taken: dict[str, Any] = {
             name: integer(1, limits[name])(f"The state's {name}", saved.get(name)) for name in defaulted

@@ -10,12 +10,15 @@ import numpy as np
 from roboshard.errors import ConfigError, suggest
 from roboshard.format.manifest import Layer
 from roboshard.format.npy import Array
-from roboshard.loaders.options import Dimensions, PerDataset, ViewOptions
+from roboshard.loaders.options import Dimensions, PerDataset, ViewOptions, Weights
 from roboshard.loaders.preprocessor import Adapter
+from roboshard.loaders.sampling.shares import EpisodeShares
 from roboshard.loaders.shared_memory import SharedArray
 from roboshard.loaders.views.rewards import returns_to_go
 from roboshard.loaders.views.selection import Selection, record_counts, select
 from roboshard.loaders.windows import Offsets, chunk_window
+from roboshard.store.episode_ranges import Ranges
+from roboshard.store.identity import identities
 from roboshard.store.version import Version
 from roboshard.transforms import chunking
 from roboshard.transforms.chunking import Ints, Mask
@@ -94,6 +97,7 @@ class View:
     returns: SharedArray | None  # to go, for every row
     relative: tuple[list[int], list[int]] = ([], [])  # action dimensions, and the state's that are taken from them
     mirrored: tuple[list[int], list[int]] | None = None  # state and action dimensions whose sign a mirror flips
+    shares: EpisodeShares | None = None  # if its episodes have weights
 
     @property
     def name(self) -> str:
@@ -182,10 +186,12 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
     chunk = options.chunk or manifest.chunk
     stride = (options.stride and options.stride.get(*aliases)) or 1
     margins = _margins(options, chunk, stride) if options.whole_windows else (0, 0)
+    selection = select(version, chosen, options.drop_idle, options.max_steps_per_episode, layer, margins)
+    weights = options.episode_weights and options.episode_weights.get(*aliases)
     return View(
         version,
         aliases,
-        select(version, chosen, options.drop_idle, options.max_steps_per_episode, layer, margins),
+        selection,
         _vector(version, name, "state", options.state_adapter, options.normalize_state or options.normalize),
         _vector(version, name, "action", options.action_adapter, options.normalize),
         chunk,
@@ -193,7 +199,26 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
         stride,
         layer,
         None if options.gamma is None else returns_to_go(version, chosen, options.gamma),
+        shares=_shares(version, chosen, selection, weights) if weights and options.split != "val" else None,
     )
+
+
+def _shares(version: Version, chosen: Mask, selection: Selection, weights: Weights) -> EpisodeShares:
+    numbers = version.episodes["number"]
+    if unknown := weights.by_episode.keys() - set(numbers.tolist()):
+        raise ConfigError(f"episode_weights= names {str(Ranges.of(unknown))[:200]}, which {version} does not have.")
+    if lacking := set(numbers[chosen].tolist()) - weights.by_episode.keys():
+        found = f"episode_weights= has no weight for episodes {str(Ranges.of(lacking))[:200]} of {version}"
+        raise ConfigError(f"{found}. Give them one, 0 if they are not to be drawn, or choose with episodes=.")
+    for identity in identities(version) if weights.checks else ():
+        if identity.number in weights.checks and not identity.has_check(weights.checks[identity.number]):
+            raise ConfigError(
+                f"The table of episode_weights= is about another episode {identity.number} than {version}."
+            )
+    own = np.array([weights.by_episode[number] for number in numbers[chosen].tolist()], np.float64)
+    if not own[selection.counts > 0].any():
+        raise ConfigError(f"episode_weights= gives no episode of {version} that has samples a weight above 0.")
+    return EpisodeShares.of(selection.counts, own)
 
 
 def _margins(options: ViewOptions, chunk: int, stride: int) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from roboshard import cli
 from roboshard.config import settings
+from roboshard.config.episode_table import print_table
 from roboshard.errors import ConfigError, SourceError
 from roboshard.pipeline.recipe import Recipe
 from roboshard.store.episode_ranges import Ranges
@@ -28,6 +29,7 @@ def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", nargs="?", help="a dataset's folder or URL")
     parser.add_argument("--json", action="store_true", help="print every finding, for every episode, as JSON")
     parser.add_argument("--quick", action="store_true", help="decode only each episode's first and last frame")
+    parser.add_argument("--rank", action="store_true", help="print a CSV table of the episodes, the worst first")
     parser.add_argument("--config", metavar="FILE.yaml", help="a build's recipe")
     cli.add_flags(parser, Recipe, only=_FLAGS)
 
@@ -64,11 +66,18 @@ def _run(arguments: argparse.Namespace) -> None:
     recipe = Recipe.parse({key: getattr(arguments, key) or given.get(key) for key in _FLAGS})
     if not source:
         raise ConfigError("Give a SOURCE, as an argument or as a key of the --config file.")
+    if isinstance(source, list):
+        raise ConfigError("doctor takes one SOURCE. Name one of them, or the version that was built from them.")
+    if arguments.rank and arguments.json:
+        raise ConfigError("--rank prints a table, so --json cannot go with it.")
     from roboshard.pipeline.executors import open_executor
 
     with open_executor(recipe.workers, recipe.ray) as executor:
-        from roboshard.pipeline.doctor.examine import examine
+        from roboshard.pipeline.doctor.examine import examine, ranked
 
+        if arguments.rank:
+            print_table(ranked(settings.text("SOURCE", source), recipe, executor))
+            return
         report = examine(settings.text("SOURCE", source), recipe, executor, arguments.quick)
     cli.show(json.dumps({"format": 1, **asdict(report)}, indent=2) if arguments.json else _table(report))
     if any(finding.level == "error" for finding in report.findings):

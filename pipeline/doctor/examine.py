@@ -3,27 +3,31 @@
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from roboshard.cli.progress import Progress
 from roboshard.disk import temporary_file
-from roboshard.errors import SourceError
+from roboshard.errors import ConfigError, SourceError
+from roboshard.maintenance.episodes import Row
 from roboshard.pipeline import outliers
 from roboshard.pipeline.context import Context
+from roboshard.pipeline.doctor.ranking import rank
 from roboshard.pipeline.doctor.watch import WatchTask, watch
 from roboshard.pipeline.executors import Executor
-from roboshard.pipeline.faults import spot_check_all, worst_first
+from roboshard.pipeline.faults import refusal, spot_check_all, worst_first
+from roboshard.pipeline.gather.matching import dimensions_of
+from roboshard.pipeline.gather.parts import scan_chosen
 from roboshard.pipeline.inventory import Item, warn_of_pictures
-from roboshard.pipeline.plan.planner import dimension_names
 from roboshard.pipeline.recipe import Recipe
-from roboshard.pipeline.scan import Kept, scan_all, values_of
-from roboshard.pipeline.schema import Schema, resolve
-from roboshard.pipeline.sources import Description, SourceOptions, open_source
+from roboshard.pipeline.scan import Kept, values_of
+from roboshard.pipeline.schema import resolve
+from roboshard.pipeline.sources import SourceOptions, open_source
 from roboshard.pipeline.spool import Spool
+from roboshard.store.origins import Origins
 from roboshard.transforms.chunking import Mask
 from roboshard.transforms.normalization import IDLE, Floats, measure_all
 
@@ -85,13 +89,11 @@ def _add_outliers(report: Report, track: str, names: list[str], kept: list[Kept]
 
 
 class _Numbers:
-    def __init__(
-        self, report: Report, schema: Schema, description: Description, kept: list[Kept], spool: Spool
-    ) -> None:
-        self._spool = spool
+    def __init__(self, report: Report, context: Context, kept: list[Kept]) -> None:
+        self._spool = spool = context.spool
         self._spread: dict[str, Floats] = {}
         for track in ("state", "action"):
-            names = dimension_names(schema.vectors[track], dict(kept[0].widths), description)
+            names = list(dimensions_of(context, track, dict(kept[0].widths)).names)
             count = sum(episode.length for episode in kept)
             measured = measure_all(names, count, lambda: (spool.fetch(e.tracks[track]) for e in kept))  # noqa: B023
             self._spread[track] = measured.vector("std")
@@ -110,21 +112,36 @@ class _Numbers:
         return moves
 
 
-def _examine(report: Report, recipe: Recipe, executor: Executor, spool: Spool, quick: bool) -> None:
-    source = open_source(report.source, SourceOptions.of(recipe))
+def _open(location: str, recipe: Recipe, executor: Executor, spool: Spool) -> Context:
+    source = open_source(location, SourceOptions.of(recipe))
     description = source.describe()
     schema = resolve(recipe, description)
-    executor.check_access(source.storage, None)
+    executor.check_access([source.storage], None)
+    return Context(source, description, recipe, schema, executor, spool, progress=True)
+
+
+def ranked(location: str, recipe: Recipe, executor: Executor) -> Sequence[Row]:
+    """A row for each episode, the worst first. No picture is decoded."""
+    with temporary_file() as file:
+        part = scan_chosen(_open(location, recipe, executor, Spool(file)))
+        origins = Origins.of_episodes(part.origins())
+        if not part.kept:
+            raise refusal(part.faults, 0, origins) if part.faults else ConfigError("No episode is left to rank.")
+        return rank(replace(part.found, kept=part.kept), origins)
+
+
+def _examine(report: Report, recipe: Recipe, executor: Executor, spool: Spool, quick: bool) -> None:
+    context = _open(report.source, recipe, executor, spool)
+    source, schema = context.source, context.schema
     for kind, detail in getattr(source, "oddities", tuple)():
         report.add("note", kind, detail)
-    context = Context(source, description, recipe, schema, executor, spool, progress=True)
     report.inventory = context.inventory
     warn_of_pictures(report.inventory)
-    scanned = scan_all(context)
+    scanned = scan_chosen(context).found
     report.inventory = scanned.context.inventory
     kept, faults = scanned.kept, scanned.faults
     warnings = defaultdict(dict, scanned.warnings)
-    numbers = _Numbers(report, schema, description, kept, spool) if kept else None
+    numbers = _Numbers(report, context, kept) if kept else None
     tasks: list[WatchTask] = []
     room, task_steps = 0, min(_WATCHED, sum(episode.length for episode in kept[:_WATCHED]) // (4 * executor.slots))
     for episode in kept:

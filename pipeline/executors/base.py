@@ -51,8 +51,8 @@ class Executor:
         """Long-lived workers for a model on other machines, if this executor has other machines."""
         return None
 
-    def check_access(self, source: Storage, lease: Lease | None) -> None:
-        """Raise unless every worker sees the driver's source, and its lease on the store."""
+    def check_access(self, sources: Sequence[Storage], lease: Lease | None) -> None:
+        """Raise unless every worker sees the driver's sources, and its lease on the store."""
 
     def close(self) -> None:
         """Stop all work."""

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -51,8 +51,8 @@ class RayExecutor(Executor):
     def encoders(self, gpus: int | None) -> Executor:
         return RayEncoders(self._probe, self._warnings, gpus, self._workers)
 
-    def check_access(self, source: Storage, lease: Lease | None) -> None:
-        self._probe = Probe(source, lease.storage, lease.path) if lease else Probe(source, None, "")
+    def check_access(self, sources: Sequence[Storage], lease: Lease | None) -> None:
+        self._probe = Probe(sources, lease.storage, lease.path) if lease else Probe(sources, None, "")
         checks = []
         for node in ray.nodes():
             if node["Alive"] and node["Resources"].get("CPU"):

@@ -14,6 +14,7 @@ from roboshard.pipeline.executors.base import DEATHS, Executor, Result, Task
 from roboshard.pipeline.executors.ray_tasks import Probe, Vacancy, Warnings, result_of, work
 
 _GPU = {"num_gpus": 1, "num_cpus": 0}
+_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError)
 
 _log = logging.getLogger("roboshard")
 
@@ -47,7 +48,7 @@ def _has_died(reference: Any) -> bool:
     try:
         ray.get(reference)
     except ray.exceptions.RayError as error:
-        return isinstance(error, ray.exceptions.RayActorError)
+        return isinstance(error, _DEATHS) and not isinstance(error, ray.exceptions.RayTaskError)
     return False
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,15 +27,15 @@ _log = logging.getLogger("roboshard")
 class Probe:
     """A file that the driver has just written: a node with its own folder of the same name does not have it."""
 
-    source: Storage
+    sources: Sequence[Storage]
     store: Storage | None
     path: str
 
     def check(self) -> None:
         if self.store and self.store.stat(self.path) is None:
             unseen = f"the store {self.store.location}"
-        elif not self.source.is_mounted():
-            unseen = f"the source {self.source.location}"
+        elif absent := [source for source in self.sources if not source.is_mounted()]:
+            unseen = f"the source {absent[0].location}"
         else:
             return
         raise StorageError(
@@ -135,15 +136,16 @@ class Vacancy:
         self._wanted = wanted
         self._limit = _DEADLINES * default_deadline()
         self._had_workers = False
-        self._last_worker = time.monotonic()
-        self._next_message = self._last_worker + 2 * _POLL
+        self._empty_since = math.inf
+        self._next_message = time.monotonic() + 2 * _POLL
 
     def note(self, has_workers: bool) -> None:
         now = time.monotonic()
+        self._empty_since = math.inf if has_workers else min(self._empty_since, now)
         if has_workers:
             self._had_workers = True
-            self._last_worker = self._next_message = now
-        elif self._had_workers and now - self._last_worker > self._limit:
+            self._next_message = now
+        elif self._had_workers and now - self._empty_since > self._limit:
             found = f"The cluster lost its last node with {self._wanted}, and none has joined in {self._limit:g} s"
             raise RoboshardError(f"{found}. The same command goes on from here.")
         elif now >= self._next_message:

@@ -3,8 +3,12 @@
 import contextlib
 import hashlib
 import logging
+import math
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -16,6 +20,7 @@ from roboshard.format.index import MAX_SHARD_BYTES, index_dtype
 from roboshard.format.layers import latent_count
 from roboshard.format.manifest import Camera, Layer, TextEmbeddings, canonical_json
 from roboshard.format.npy import Array
+from roboshard.pipeline.context import Context
 from roboshard.pipeline.executors import local_gpus, open_encoders
 from roboshard.pipeline.latents import models
 from roboshard.pipeline.latents.weights import TEXT_FILES, VAE_FILES, Weights
@@ -27,16 +32,30 @@ from roboshard.pipeline.presets.poses import POSES
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.scan import Kept
 from roboshard.pipeline.schema import Schema
+from roboshard.pipeline.sources.stored import StoredSource
 from roboshard.pipeline.spool import Parked
 from roboshard.pipeline.write.sharding import Made, Sharder, Written, index_rows
 from roboshard.pipeline.write.writer import ShardTask
 from roboshard.store.objects import write_table
 from roboshard.store.receipts import Receipt
+from roboshard.store.version import Version
+from roboshard.transforms.geometry import Size
 
 EPISODE_SIZE = (480, 832)
 _TEXTS_IN_A_TASK = 256
 
 _log = logging.getLogger("roboshard")
+
+
+def _episode_size(contexts: Sequence[Context]) -> Size:
+    """Wan's own, unless a version's pictures would have to be scaled up to it."""
+    sizes = [EPISODE_SIZE]
+    for context in contexts:
+        if isinstance(context.source, StoredSource):
+            encoded = context.schema.latent_cameras.values()
+            stored = [(c.height, c.width) for c in context.source.version.manifest.cameras if c.key in encoded]
+            sizes += [size for size in stored if size[0] < EPISODE_SIZE[0] or size[1] < EPISODE_SIZE[1]]
+    return min(sizes[1:] or sizes, key=math.prod)
 
 
 @dataclass(frozen=True)
@@ -47,10 +66,13 @@ class LayerBuilder:
     text_encoder: Weights | None
     channels: int
     shrink: int
+    size: Size | Literal["native"]  # of the frames that are encoded
+    dtype: str | None  # that it must have, to match a layer that it joins
 
     @classmethod
-    def open(cls, recipe: Recipe, schema: Schema) -> "LayerBuilder":
-        """Find the weights and the GPUs before any other work is done."""
+    def open(cls, contexts: Sequence[Context], base: Version | None) -> "LayerBuilder":
+        """Find the weights and the GPUs before any other work is done. `base` is the version that is appended to."""
+        recipe, schema = contexts[0].recipe, contexts[0].schema
         assert recipe.vae
         if recipe.gpus and not (recipe.ray or recipe.dry_run):
             local_gpus(recipe.gpus)
@@ -58,7 +80,16 @@ class LayerBuilder:
         text_encoder = Weights.find("--text-encoder", recipe.text_encoder, TEXT_FILES) if recipe.text_encoder else None
         if text_encoder:
             text_encoder.tokenizer()
-        return cls(recipe, schema, vae, text_encoder, *models.latent_geometry(vae))
+        joined = base.manifest.layers.get(str(recipe.latents)) if base else None
+        if joined and (joined.vae, joined.text and joined.text.weights) != (
+            vae.blob,
+            text_encoder and text_encoder.blob,
+        ):
+            raise ConfigError(f"The latents of {base} were made with another --vae or --text-encoder. Give the same.")
+        size = recipe.latent_size or (_episode_size(contexts) if recipe.latents == "episode" else recipe.image_size)
+        return cls(
+            recipe, schema, vae, text_encoder, *models.latent_geometry(vae), size, joined.dtype if joined else None
+        )
 
     @property
     def _stride(self) -> int | None:
@@ -69,7 +100,7 @@ class LayerBuilder:
 
     def plan(self, frames: Plan) -> Plan:
         """The layer's shards. Their pieces count records: clips, or one for a whole episode."""
-        size = self.recipe.latent_size or (EPISODE_SIZE if self._stride is None else self.recipe.image_size)
+        size = self.size
         if size == "native":
             raise ConfigError("With --image-size native, clips need a --latent-size.")
         if size[0] % self.shrink or size[1] % self.shrink:  # the VAE would silently cut off the rest
@@ -96,6 +127,25 @@ class LayerBuilder:
     def bytes(self, plan: Plan, shards: list[PlannedShard]) -> int:
         return sum(len(p) * self._records(plan.format, plan.episodes[p.episode])[1] for s in shards for p in s.pieces)
 
+    def seconds(self, plan: Plan) -> float:
+        """That one encoder on this machine would take, from a trial on one short video."""
+        camera, clip = plan.format.cameras[0], plan.format.chunk + 1
+        vae = models.Vae(self.vae, self.dtype or models.fastest_dtype(None), self.recipe.latent_tiling)
+        video = np.zeros((1, 5, camera.height, camera.width, 3), np.uint8)
+        try:
+            vae.encode(video[:, :1])  # which loads it
+            start = time.perf_counter()
+            vae.encode(video)
+            for_a_frame = (time.perf_counter() - start) / video.shape[1]
+        finally:
+            models.unload()
+        frames = sum(
+            len(piece) * (4 * latent_count(clip if self._stride else self._steps(plan.episodes[piece.episode])) - 3)
+            for shard in plan.shards
+            for piece in shard.pieces
+        )
+        return for_a_frame * frames * len(plan.format.cameras)
+
     def write(self, sharder: Sharder, frames: Written) -> Written:
         """Encode the episodes whose frames were written, and add the layer to them."""
         plan, made, layer = self._encode(sharder, frames.plan)
@@ -107,7 +157,8 @@ class LayerBuilder:
         """The plan that comes back lacks any episode that could not be decoded."""
         with open_encoders(sharder.executor, self.recipe.gpus) as encoders, contextlib.ExitStack() as stack:
             stack.callback(models.unload)
-            ((_, dtype),) = encoders.run(models.fastest_dtype, [None])
+            ((_, fastest),) = encoders.run(models.fastest_dtype, [None])
+            dtype = self.dtype or fastest
             sharder = replace(sharder, executor=encoders)
             plan, made = self._write_shards(sharder, self.plan(frames), dtype)
             return plan, made, self._describe(sharder, plan, made, dtype)
@@ -124,7 +175,8 @@ class LayerBuilder:
                 if POSES in episode.tracks:
                     part = replace(part, poses=sharder.spool.fetch(episode.tracks[POSES], *steps))
                 stretches.append(part)
-            common = (sharder.source, sharder.storage, plan.format, shard.split, stretches, 1)
+            source, format = plan.reading(shard.pieces[0].episode)
+            common = (source, sharder.storage, format, shard.split, stretches, 1)
             return LayerTask(*common, vae, stride, self.schema.pose_method, self.recipe.intrinsics)
 
         def check_room(todo: list[PlannedShard]) -> None:

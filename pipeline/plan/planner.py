@@ -1,10 +1,11 @@
 """The plan, and how it is made from the scanned episodes."""
 
 import contextlib
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from roboshard.errors import ConfigError, SourceError
@@ -13,21 +14,20 @@ from roboshard.format.manifest import SPLITS, Camera, Split
 from roboshard.format.sample import describe
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.faults import Faults, refusal
+from roboshard.pipeline.gather.episodes import Gathered
 from roboshard.pipeline.plan.packing import Piece, pack
 from roboshard.pipeline.plan.shard_format import ShardFormat, raw_picture_bytes
-from roboshard.pipeline.plan.split import assign_splits, earlier_splits
+from roboshard.pipeline.plan.split import assign_splits, earlier_splits, with_drawn_splits
 from roboshard.pipeline.plan.statistics import carried_over, exempting
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.scan import Kept
-from roboshard.pipeline.sources import BadEpisode, Description
+from roboshard.pipeline.sources import BadEpisode, Source
 from roboshard.pipeline.sources.base import size_of
 from roboshard.pipeline.spool import Spool
-from roboshard.store.identity import NO_SIGN, Identity, sign, text_sign
+from roboshard.store.origins import Origins
 from roboshard.store.version import Version
 from roboshard.transforms.geometry import Size
 from roboshard.transforms.normalization import Floats, Method, Statistics, measure_all
-
-_log = logging.getLogger("roboshard")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,16 @@ class PlannedShard:
 
 
 @dataclass(frozen=True)
+class Reader:
+    """A source, and what must be done to its pictures to make them like the others'."""
+
+    source: Source
+    bgr: tuple[str, ...]
+    upside_down: tuple[str, ...]
+    depth_units: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     format: ShardFormat
     episodes: dict[int, Kept]  # by number, ascending
@@ -49,6 +59,25 @@ class Plan:
     forced_splits: dict[str, Split]
     faults: Faults
     views: tuple[int, ...]  # where the format's fields are in an episode's footage
+    readers: tuple[Reader, ...]  # one for each source
+    origins: Origins
+
+    @cached_property
+    def _formats(self) -> list[ShardFormat]:
+        return [
+            replace(
+                self.format,
+                bgr=own.bgr,
+                upside_down=own.upside_down,
+                depth_units=own.depth_units[: len(self.format.depth)],
+            )
+            for own in self.readers
+        ]
+
+    def reading(self, episode: int) -> tuple[Source, ShardFormat]:
+        """An episode's source, and the format as it applies there. A shard's episodes all have the same."""
+        part = self.episodes[episode].part
+        return self.readers[part].source, self._formats[part]
 
     @property
     def samples(self) -> int:
@@ -82,13 +111,6 @@ def numbers_bytes(format: ShardFormat, episode: Kept) -> int:
     return format.numbers.json_offset + longest + len(tar.padding(longest))
 
 
-def identify(episodes: Iterable[Kept], spool: Spool, columns: int = NO_SIGN) -> Iterator[Identity]:
-    """Without `columns`, an episode is never taken for one that was built from other columns."""
-    for episode in episodes:
-        action, state = (sign(spool.fetch(episode.tracks[track])) for track in ("action", "state"))
-        yield Identity(episode.source.number, action, state, columns, text_sign(episode.texts[0]), episode.length)
-
-
 def _kept_splits(pinned: Version | None, recipe: Recipe, episodes: list[Kept], spool: Spool) -> dict[str, Split]:
     """What a dataset's earlier version held out stays held out as it grows, unless another split is asked for."""
     if not pinned or recipe.append_to or recipe.val_episodes is not None or not pinned.in_split("val").any():
@@ -96,7 +118,7 @@ def _kept_splits(pinned: Version | None, recipe: Recipe, episodes: list[Kept], s
     if recipe.val_ratio not in (None, pinned.manifest.recipe.get("val_ratio")):
         return {}
     uids = (episode.source.uid for episode in episodes)
-    return earlier_splits(pinned, dict(zip(uids, identify(episodes, spool), strict=True)))
+    return earlier_splits(pinned, dict(zip(uids, (episode.identity(spool) for episode in episodes), strict=True)))
 
 
 def _training(episodes: Iterable[Kept], splits: Mapping[int, Split]) -> list[Kept]:
@@ -123,33 +145,27 @@ def remeasured(plan: Plan, spool: Spool) -> Plan:
     return replace(plan, format=replace(format, state=state, action=action))
 
 
-def make_plan(context: Context, episodes: list[Kept], faults: Faults, pinned: Version | None) -> Plan:
+def make_plan(gathered: Gathered, pinned: Version | None) -> Plan:
     """`pinned` is the version whose statistics apply. Without one they are measured on the training episodes."""
-    description, schema, recipe, spool = context.description, context.schema, context.recipe, context.spool
+    episodes, context = gathered.kept, gathered.context
+    schema, recipe, spool = context.schema, context.recipe, context.spool
     by_number = {episode.source.number: episode for episode in episodes}
     kept = _kept_splits(pinned, recipe, episodes, spool)
-    splits, forced = assign_splits(
-        [episode.source for episode in episodes], recipe, pinned.manifest.forced_splits if pinned else {}, kept
-    )
+    sources = with_drawn_splits([(episode.part, episode.source) for episode in episodes], recipe)
+    splits, forced = assign_splits(sources, recipe, pinned.manifest.forced_splits if pinned else {}, kept)
     split_of = dict(zip(by_number, splits, strict=True))
-    training, widths = _training(episodes, split_of), dict(episodes[0].widths)
+    training = _training(episodes, split_of)
 
     def statistics(track: str) -> Statistics:
-        names = dimension_names(schema.vectors[track], widths, description)
+        names = list(gathered.dimensions[track].names)
         if pinned:
             return carried_over(getattr(pinned.manifest, track), track, names, _rows(track, episodes, spool), recipe)
         return _measure(track, names, training, spool, recipe.normalize or "mean_std")
 
-    exempt = [
-        name in schema.unnormalized or (name in description.columns and place in description.columns[name].exempt)
-        for name in schema.vectors["action"]
-        for place in range(widths[name])
-    ]
-    state, action = statistics("state"), exempting(statistics("action"), exempt)
+    state = statistics("state")
+    action = exempting(statistics("action"), list(gathered.dimensions["action"].exempt))
     native = recipe.image_size == "native"
-    sizes = (
-        _native_sizes(context, episodes) if recipe.image_size == "native" else [recipe.image_size] * len(schema.stored)
-    )
+    sizes = _native_sizes(gathered) if recipe.image_size == "native" else [recipe.image_size] * len(schema.stored)
     stored = tuple(Camera(name, key, *size) for (name, key), size in zip(schema.stored.items(), sizes, strict=True))
     format = ShardFormat(
         cameras=stored[: len(schema.cameras)],
@@ -170,7 +186,15 @@ def make_plan(context: Context, episodes: list[Kept], faults: Faults, pinned: Ve
         by_number, split_of, lambda e: (e.length, pictures + numbers_bytes(format, e)), recipe.shard_mb
     )
     return Plan(
-        format, by_number, [] if recipe.no_frames else shards, split_of, forced, faults, schema.places(schema.stored)
+        format=format,
+        episodes=by_number,
+        shards=[] if recipe.no_frames else shards,
+        splits=split_of,
+        forced_splits=forced,
+        faults=gathered.faults,
+        views=schema.places(schema.stored),
+        readers=_readers(gathered.contexts),
+        origins=gathered.origins,
     )
 
 
@@ -185,35 +209,38 @@ def pack_shards(
     return [PlannedShard(SPLITS[key[0]], pieces) for key in sorted(groups) for pieces in pack(groups[key], limit)]
 
 
-def dimension_names(columns: tuple[str, ...], widths: dict[str, int], description: Description) -> list[str]:
-    names: list[str] = []
-    for name in columns:
-        width, column = widths[name], description.columns.get(name)
-        if column and column.width not in (None, width):
-            found = f"{name} is declared with {column.width} values and has {width}"
-            _log.warning("%s. All are kept.", found, extra={"kind": "declared width"})
-        if column and len(column.names) == width:
-            names += column.names
-        else:
-            names += [name] if width == 1 else [f"{name}[{place}]" for place in range(width)]
-    return names
+def _readers(contexts: Sequence[Context]) -> tuple[Reader, ...]:
+    """Each with its cameras under the first source's keys, which are the version's."""
+    first = contexts[0].schema
+    readers = [Reader(contexts[0].source, first.bgr, first.upside_down, first.depth_units)]
+    for context in contexts[1:]:
+        schema = context.schema
+        keys = list(zip(schema.keys, first.keys, strict=True))
+        bgr = tuple(shared for own, shared in keys if own in schema.bgr)
+        upside_down = tuple(shared for own, shared in keys if own in schema.upside_down)
+        readers.append(Reader(context.source, bgr, upside_down, schema.depth_units))
+    return tuple(readers)
 
 
-def _native_sizes(context: Context, episodes: list[Kept]) -> list[Size]:
+def _native_sizes(gathered: Gathered) -> list[Size]:
     """Each camera's size in the first episode that shows it. Declared shapes are too often wrong."""
-    source, schema = context.source, context.schema
+    episodes, context = gathered.kept, gathered.context
+    schema = context.schema
     sizes: dict[int, Size] = {}
     faults: Faults = {}
-    with contextlib.closing(source):
-        for episode in episodes:
-            try:
-                (pictures,) = source.frames(episode.footage[: len(schema.stored)], 0, 1, 1)
-            except BadEpisode as error:
-                faults[episode.source.number] = error
-                continue
-            sizes = {camera: size_of(picture) for camera, picture in enumerate(pictures) if picture is not None} | sizes
-            if len(sizes) == len(schema.stored):
-                return [sizes[camera] for camera in range(len(sizes))]
+    for part, own in groupby(episodes, lambda episode: episode.part):
+        with contextlib.closing(gathered.contexts[part].source) as source:
+            for episode in own:
+                try:
+                    (pictures,) = source.frames(episode.footage[: len(schema.stored)], 0, 1, 1)
+                except BadEpisode as error:
+                    faults[episode.source.number] = error
+                    continue
+                sizes = {
+                    camera: size_of(picture) for camera, picture in enumerate(pictures) if picture is not None
+                } | sizes
+                if len(sizes) == len(schema.stored):
+                    return [sizes[camera] for camera in range(len(sizes))]
     declared = {camera.key: camera.size for camera in context.description.cameras}
     for place, key in enumerate(schema.stored.values()):
         match declared.get(key):
@@ -222,6 +249,6 @@ def _native_sizes(context: Context, episodes: list[Kept]) -> list[Size]:
     if len(sizes) == len(schema.stored):
         return [sizes[camera] for camera in range(len(sizes))]
     if len(faults) == len(episodes):
-        raise refusal(faults, len(episodes))
+        raise refusal(faults, len(episodes), gathered.origins)
     problem = next(iter(faults.values())).detail if faults else "there is no video"
     raise SourceError(f"--image-size native needs one good frame from each camera, but {problem}.")

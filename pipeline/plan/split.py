@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,6 +27,17 @@ def earlier_splits(pinned: Version, episodes: Mapping[str, Identity]) -> dict[st
     # In a dataset that is the same, an episode that was repaired past recognition still has its uid.
     by_uid = dict(zip(map(bytes.decode, pinned.episodes["uid"].tolist()), splits, strict=True))
     return {uid: by_uid[uid] for uid in episodes if same and uid in by_uid} | same
+
+
+def with_drawn_splits(episodes: Sequence[tuple[int, Episode]], recipe: Recipe) -> list[Episode]:
+    """Of episodes with their sources' positions. Beside a source with splits of its own, the others' are drawn."""
+    with_splits = {part for part, episode in episodes if episode.split}
+    return [
+        replace(episode, split="val" if _draw(episode.uid) < recipe.ratio else "train")
+        if with_splits and part not in with_splits
+        else episode
+        for part, episode in episodes
+    ]
 
 
 def assign_splits(

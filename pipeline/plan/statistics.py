@@ -52,10 +52,10 @@ def _paired(statistics: Statistics, track: str, names: list[str], flag: str) -> 
     if theirs == names:
         return statistics
     by_name = dict(zip(theirs, statistics.dimensions, strict=True))
-    if flag == "--stats-from" and len(by_name) == len(names) and by_name.keys() == set(names):
+    if len(by_name) == len(names) and by_name.keys() == set(names):
         return replace(statistics, dimensions=tuple(by_name[name] for name in names))
     is_misplaced = any(ours != old and ours in by_name for ours, old in zip(names, theirs, strict=True))
-    if flag == "--append-to" or is_misplaced:
+    if is_misplaced:
         raise ConfigError(f"The {track} is {names} here, and {theirs} in {flag}. Pass --{track}.")
     _log.warning("--stats-from names the %s %s, and this dataset %s.", track, theirs, names)
     renamed = (replace(dimension, name=name) for dimension, name in zip(statistics.dimensions, names, strict=True))

@@ -11,7 +11,7 @@ from roboshard.pipeline.presets.transforms import FirstText, KeepIf
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.sources import Description
 
-__all__ = ["Preset", "choose_preset"]
+__all__ = ["Preset", "choose_preset", "name_of", "presets_named"]
 
 _DROID_IN_LEROBOT = Preset(
     cameras=("exterior_1_left", "exterior_2_left", "wrist_left"),
@@ -43,11 +43,19 @@ def choose_preset(recipe: Recipe, source: Description) -> Preset:
     return _recognize(recipe, source) if source.needs_preset else Preset()
 
 
+def name_of(preset: Preset) -> str | None:
+    return next((name for name, known in _PRESETS if known is preset), None)
+
+
+def presets_named(name: str | None) -> list[Preset]:
+    return [preset for own, preset in _PRESETS if own == _ALIASES.get(name or "", name)]
+
+
 def _find(name: str, source: Description) -> Preset:
     name = settings.choice("none", *dict(_PRESETS))("--preset", _ALIASES.get(name, name))
     if name == "none":
         return Preset()
-    candidates = [preset for own, preset in _PRESETS if own == name]
+    candidates = presets_named(name)
     for preset in candidates:
         if not preset.lacks(source):
             return preset

@@ -230,6 +230,7 @@ PRESETS = {
         cameras=("image",),
         transforms=(*_motion("action"), _gripper("action", "one_minus", 6)),
         pose=((_STATE,), "euler_zxy"),
+        turns_by_euler_angles=False,
         widths={_STATE: 7, "action": 7},
     ),
     "iamlab_cmu_pickup_insert": _absolute(
@@ -265,6 +266,7 @@ PRESETS = {
         cameras=("wrist_image",),
         transforms=(*_motion("action"), _gripper("action", "as_is", 6)),
         pose=(("observation/xyz", "observation/quat"), "quaternion"),  # the state's angles were derived from these
+        turns_by_euler_angles=False,
         widths={_STATE: 7, "action": 7},
     ),
 }

@@ -38,6 +38,14 @@ def _matrices(values: Array) -> Array:
     raise BadEpisode("not a pose", "the end effector's 16 values are not a homogeneous matrix")
 
 
+def from_first(poses: Array) -> Array:
+    """Composed poses (steps, 16), as if the sums had begun at the first of them."""
+    matrices = poses.reshape(-1, 4, 4).astype(np.float64)
+    matrices[:, :3, 3] -= matrices[0, :3, 3].copy()
+    matrices[:, :3, :3] = matrices[:, :3, :3] @ matrices[0, :3, :3].T
+    return matrices.reshape(-1, 16).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Poses(Transform):
     """`columns`, joined, are x, y, z and a rotation: the pose itself if measured, or each step's change if composed."""
@@ -47,6 +55,10 @@ class Poses(Transform):
     columns: tuple[str, ...]
     # "euler" turns about the fixed x, y and z, and "euler_zxy" about the fixed z, x and y.
     rotation: str = "euler"  # or "quaternion" (x, y, z, w), "axis_angle" or "matrix"
+    dimensions: tuple[int, ...] = ()  # of the joined columns, if not all of them are the pose
+
+    def record(self) -> dict[str, Any]:
+        return {key: value for key, value in super().record().items() if value}
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -58,6 +70,7 @@ class Poses(Transform):
 
     def __call__(self, columns: Columns) -> Columns:
         values = np.concatenate([columns[name] for name in self.columns], axis=1).astype(np.float64)
+        values = values[:, list(self.dimensions)] if self.dimensions else values
         if self.rotation == "matrix":
             return columns | {POSES: _matrices(values).reshape(-1, 16)}
         poses, turns = np.tile(np.eye(4), (len(values), 1, 1)), _rotations(values[:, 3:], self.rotation)

@@ -23,6 +23,7 @@ class Preset:
     bgr: Names = ()  # cameras whose channels were stored the other way round
     is_published_small: bool = False  # at 256x256, so that this size is no sign of a prepared copy
     pose: tuple[Names, str] | None = None  # the columns that hold the measured pose, and its form, as Poses takes them
+    turns_by_euler_angles: bool = True  # whether its action's rotation is about the fixed x, y and z
     widths: dict[str, int] = field(default_factory=dict)  # more columns by which the dataset is known
     named: str = ""  # a pattern for the start of its name, if that is not the preset's
 

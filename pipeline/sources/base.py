@@ -103,6 +103,9 @@ class Description:
     # Beside the text columns, what --instruction can name, each with the column that `read` then gives as text.
     instructions: dict[str, str] = field(default_factory=dict)
     others: dict[str, str] = field(default_factory=dict)  # all that is neither a camera nor a column, and why not
+    robot_type: str = ""
+    preset: str | None = None  # in a version, the one that its columns were made by
+    has_poses: bool = False  # whether `read` gives measured poses of the end effector, as POSE_COLUMN
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,4 +186,5 @@ def size_of(picture: Picture) -> Size:
     return picture.shape[:2] if isinstance(picture, np.ndarray) else (picture.height, picture.width)
 
 
+POSE_COLUMN = "(measured poses)"  # 4x4 matrices. No recording has a column of this name
 TRACKS = ("state", "action", "reward", "instruction")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
-from roboshard.errors import ConfigError, NotFoundError, SourceError
+from roboshard.errors import ConfigError, NotFoundError, SourceError, StorageError
 from roboshard.pipeline.sources.hub_client import HubClient
 from roboshard.pipeline.sources.lerobot.layout import INFO
 from roboshard.store.storage import FileInfo, retry
@@ -98,4 +98,12 @@ class HubStorage(RemoteStorage):
     def _read_range(self, file: FileInfo, start: int, stop: int) -> memoryview:
         path = quote(self._in_repository(file.path))
         url = f"{self._hub.endpoint}/datasets/{self._repository}/resolve/{self._commit}/{path}"
-        return memoryview(self._request(file.path, lambda: self._hub.download(url, start, stop)))
+
+        def request() -> bytes:
+            try:
+                return self._hub.download(url, start, stop)
+            except PermissionError:
+                remedy = "If the dataset is gated, accept its terms on the hub, and set HF_TOKEN"
+                raise StorageError(f"The hub refuses to give {self.url(file.path)}. {remedy}.") from None
+
+        return memoryview(self._request(file.path, request))

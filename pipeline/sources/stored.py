@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from roboshard.errors import ConfigError
+from roboshard.format.layers import record_members
 from roboshard.format.manifest import SPLITS, Camera, object_path
 from roboshard.format.npy import Array
-from roboshard.pipeline.sources.base import BLOCK, TRACKS, CameraInfo, Column, Description, Episode, Steps
+from roboshard.pipeline.sources.base import BLOCK, POSE_COLUMN, TRACKS, CameraInfo, Column, Description, Episode, Steps
 from roboshard.store import Store, lineage
-from roboshard.store.playback import Playback
+from roboshard.store.playback import Playback, RangeReader
 from roboshard.store.storage import FileInfo
 from roboshard.store.version import Version
 from roboshard.transforms.depth import UNITS
@@ -66,9 +67,29 @@ class StoredSource:
         reward = "reward" if "reward" in columns else None
         kind = f"{manifest.source_format.removesuffix(' shards')} shards"
         usual = (("action",), ("state",), "instruction", reward)
+        taken = tuple(lineage.taken(self.version).values())
+        first = lineage.first_built(self.version)
+        preset = Store(first.storage).provenance(first.id).preset
+        has_poses = "episode" in manifest.layers and manifest.layers["episode"].pose_method == "measured"
         return Description(
-            kind, manifest.fps, cameras, columns, *usual, taken=tuple(lineage.taken(self.version).values())
+            kind, manifest.fps, cameras, columns, *usual, taken=taken, preset=preset, has_poses=has_poses
         )
+
+    def _poses(self, stored: Playback) -> Array:
+        """(steps, 16), from the episode layer. Past its --max-frames the last one repeats."""
+        layer = self.version.layer("episode")
+        row = int(self.version.episodes["number"].searchsorted(stored.number))
+        with RangeReader(self.version, layer.shards) as reader:
+            data = reader.read(self.version.table(layer.index).span(row, row + 1)[0], len(layer.cameras))
+        poses = record_members(data)["extrinsic"].reshape(-1, 16)
+        return np.asarray(poses[np.minimum(np.arange(stored.length), len(poses) - 1)])
+
+    def check_poses(self, recipe_is_cut: bool, max_frames: int | None) -> None:
+        """Refuse an episode layer that would need poses which the version's own layer has cut off."""
+        known = self.version.layer("episode").max_frames
+        if known and known < self.version.episodes["length"].max() and (recipe_is_cut or known < (max_frames or 2**62)):
+            found = f"{self.version} has the poses of only the first {known} steps of each episode"
+            raise ConfigError(f"{found}. Pass --max-frames {known} and cut no start, or build from the recording.")
 
     def episodes(self, cameras: Sequence[str]) -> list[Episode]:
         keys = [field.camera.key for field in self.version.manifest.fields]
@@ -83,7 +104,9 @@ class StoredSource:
         stored, index = Playback.of(self.version, episode.number), self.version.manifest.index.data
         own = {"episode_index": episode.number, "length": stored.length}
         values = {name: np.full((stored.length, 1), own[name]) for name in columns if name in own}
-        values |= {name: np.array(stored.track(name)) for name in columns if name not in own}
+        values |= {name: np.array(stored.track(name)) for name in columns if name not in (*own, POSE_COLUMN)}
+        if POSE_COLUMN in columns:
+            values[POSE_COLUMN] = self._poses(stored)
         if "instruction" in columns:
             values["instruction"] = np.array(stored.instructions(), object)
         lengths = self.version.entries(np.array([stored.start]))["length"][0]

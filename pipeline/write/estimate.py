@@ -2,12 +2,16 @@
 
 import contextlib
 import hashlib
+import math
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from roboshard.cli.progress import format_bytes
-from roboshard.errors import StorageError
+from roboshard.errors import DiskError, StorageError
 from roboshard.format import tar
 from roboshard.format.codecs import CODECS, open_codec
 from roboshard.format.fields import list_fields
@@ -16,17 +20,18 @@ from roboshard.format.manifest import Codec
 from roboshard.pipeline.outcome import Estimate
 from roboshard.pipeline.plan.planner import Plan, PlannedShard
 from roboshard.pipeline.plan.shard_format import raw_picture_bytes
-from roboshard.pipeline.sources import BadEpisode, Source
+from roboshard.pipeline.sources import BadEpisode
 from roboshard.pipeline.write.writer import resized
 from roboshard.store.storage import Storage
 
 _EPISODES = 6
 _STEPS = 32  # of each
 _TRIAL_BYTES = 128 << 20  # of raw pictures, past which fewer steps are tried, down to one
+_WRITTEN_MB = 32
 _QUICK_STEP = 16 << 20  # bytes that every codec encodes in a moment
 
 
-def _trial(source: Source, plan: Plan, names: Sequence[Codec]) -> tuple[dict[str, float], float]:
+def _trial(plan: Plan, names: Sequence[Codec]) -> tuple[dict[str, float], float]:
     """The bytes of one step's pictures for each of these codecs, and the seconds that one core spends on a step."""
     format = plan.format
     raw = raw_picture_bytes(format)
@@ -39,19 +44,19 @@ def _trial(source: Source, plan: Plan, names: Sequence[Codec]) -> tuple[dict[str
     }
     sizes: Counter[str] = Counter()
     steps, others, start = 0, 0.0, time.perf_counter()
-    with contextlib.closing(source):
-        for episode in episodes:
-            count = min(episode.length, _STEPS, affordable // len(episodes))
-            with contextlib.suppress(BadEpisode):
-                for pictures in resized(source, format, plan.footage(episode), episode.first_frame, count, 1):
-                    steps += 1
-                    for name, own in codecs.items():
-                        before = time.perf_counter()
-                        pairs = zip(own, pictures, strict=True)
-                        for head, body in (codec.encode(picture) for codec, picture in pairs if picture is not None):
-                            hashlib.sha256(body)
-                            sizes[name] += tar.member_size(len(head) + len(body))
-                        others += (time.perf_counter() - before) * (name != format.codec)
+    for episode in episodes:
+        source, format = plan.reading(episode.source.number)
+        count = min(episode.length, _STEPS, affordable // len(episodes))
+        with contextlib.suppress(BadEpisode), contextlib.closing(source):
+            for pictures in resized(source, format, plan.footage(episode), episode.first_frame, count, 1):
+                steps += 1
+                for name, own in codecs.items():
+                    before = time.perf_counter()
+                    pairs = zip(own, pictures, strict=True)
+                    for head, body in (codec.encode(picture) for codec, picture in pairs if picture is not None):
+                        hashlib.sha256(body)
+                        sizes[name] += tar.member_size(len(head) + len(body))
+                    others += (time.perf_counter() - before) * (name != format.codec)
     per_step: dict[str, float] = {name: sizes[name] / steps if steps and name != "raw" else raw for name in codecs}
     return per_step, (time.perf_counter() - start - others) / max(steps, 1)
 
@@ -63,22 +68,36 @@ def _table_bytes(plan: Plan) -> int:
     return (row + 3 * index_dtype(len(plan.format.fields)).itemsize) * sum(shard.samples for shard in plan.shards)
 
 
-def estimate(source: Source, plan: Plan, workers: int) -> Estimate:
-    per_step, seconds = _trial(source, plan, CODECS)
+def _write_rate(storage: Storage) -> float:
+    """The bytes a second that the disk takes on which shards are made. The file has no name, and vanishes."""
+    block = np.random.default_rng(0).bytes(1 << 20)  # which no file system compresses
+    with contextlib.suppress(DiskError), storage.scratch() as file:
+        start = time.perf_counter()
+        file.writelines([block] * _WRITTEN_MB)
+        file.flush()
+        os.fsync(file.fileno())
+        return (_WRITTEN_MB << 20) / (time.perf_counter() - start)
+    return math.inf  # a dry run needs no right to write
+
+
+def estimate(plan: Plan, storage: Storage, workers: int) -> Estimate:
+    per_step, seconds = _trial(plan, CODECS)
     samples = [shard.samples for shard in plan.shards] or [0]
     sizes = {codec: sum(plan.bytes(shard, size) for shard in plan.shards) for codec, size in per_step.items()}
     longest = max(sum(samples) / workers, max(samples))  # one shard is one task
+    writing = (sizes[plan.format.codec] + _table_bytes(plan)) / _write_rate(storage)
     return Estimate(
         len(plan.episodes),
         plan.samples,
         len(plan.shards),
         sizes,
-        seconds * longest,
+        seconds * longest + writing,
         workers,
+        write_seconds=writing,
     )
 
 
-def check_room(source: Source, storage: Storage, plan: Plan, todo: list[PlannedShard]) -> None:
+def check_room(storage: Storage, plan: Plan, todo: list[PlannedShard]) -> None:
     """Refuse shards that the store's disk cannot hold."""
     if not todo:
         return
@@ -92,9 +111,9 @@ def check_room(source: Source, storage: Storage, plan: Plan, todo: list[PlannedS
     if needed(raw) <= free:
         return
     if raw <= _QUICK_STEP:
-        per_step = _trial(source, plan, CODECS)[0]
+        per_step = _trial(plan, CODECS)[0]
     else:
-        per_step = {"raw": raw} if codec == "raw" else _trial(source, plan, [codec])[0]
+        per_step = {"raw": raw} if codec == "raw" else _trial(plan, [codec])[0]
     sizes = {name: needed(size) for name, size in per_step.items()}
     if sizes[codec] > free:
         others = ", ".join(f"--codec {name} needs {format_bytes(sizes[name])}" for name in sizes if name != codec)

@@ -17,7 +17,7 @@ from roboshard.pipeline.executors import Executor
 from roboshard.pipeline.faults import Faults, SkimmedFaults, refusal
 from roboshard.pipeline.plan.packing import Piece
 from roboshard.pipeline.plan.planner import Plan, PlannedShard, remeasured
-from roboshard.pipeline.sources import BadEpisode, Source
+from roboshard.pipeline.sources import BadEpisode
 from roboshard.pipeline.spool import Parked, Spool
 from roboshard.pipeline.write.estimate import check_room
 from roboshard.pipeline.write.writer import ShardTask, Stretch, write_shard
@@ -49,7 +49,6 @@ class Written:
 
 @dataclass(frozen=True)
 class Sharder:
-    source: Source
     storage: Storage
     executor: Executor
     spool: Spool
@@ -58,12 +57,13 @@ class Sharder:
     measured: bool  # whether the statistics are of the plan's own episodes
 
     def write_frames(self, plan: Plan) -> Written:
-        check_disk = partial(check_room, self.source, self.storage, plan)
+        check_disk = partial(check_room, self.storage, plan)
         return Written(*self.run(plan, check_disk, self._frame_task, write_shard))
 
     def _frame_task(self, plan: Plan, shard: PlannedShard, threads: int) -> ShardTask:
         stretches = [self.stretch(plan, piece, plan.format.chunk - 1) for piece in shard.pieces]
-        return ShardTask(self.source, self.storage, plan.format, shard.split, stretches, threads)
+        source, format = plan.reading(shard.pieces[0].episode)
+        return ShardTask(source, self.storage, format, shard.split, stretches, threads)
 
     def run(
         self, plan: Plan, check_disk: Callable[[list[PlannedShard]], None], task: TaskMaker, work: Work
@@ -86,7 +86,7 @@ class Sharder:
                 damage.unmark(self.storage, damaged & {entry.shard.path for entry in made.values()})
                 return plan, [made[key] for key in keys]
             if not self.skip_bad:
-                raise refusal(faults, len(plan.episodes))
+                raise refusal(faults, len(plan.episodes), plan.origins)
             if skimmed := frozenset(number for number in faults if plan.episodes[number].is_skimmed):
                 raise SkimmedFaults(skimmed)
             plan = self.without(plan, faults)
@@ -95,7 +95,7 @@ class Sharder:
         """The plan less some episodes, which leave its statistics too. That changes every shard."""
         plan = plan.without(faults)
         if not plan.episodes:
-            raise refusal(plan.faults, len(plan.faults))
+            raise refusal(plan.faults, len(plan.faults), plan.origins)
         return remeasured(plan, self.spool) if self.measured else plan
 
     def stretch(self, plan: Plan, piece: Piece, ahead: int) -> Stretch:

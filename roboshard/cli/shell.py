@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TextIO
 
-from roboshard.errors import ConfigError, RoboshardError, suggest
+from roboshard.errors import ConfigError, RoboshardError, printable, suggest
 
 ROBOSHARD = (sys.executable, "-P", "-m", "roboshard")  # -P keeps the current folder's modules off the path
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Sequence[str
         name, shape, help = "--" + entry.name.replace("_", "-"), entry.metadata["shape"], entry.metadata["help"]
         if shape is None:
             parser.add_argument(name, action="store_const", const=True, help=help)
+        elif "=" in shape:  # a list of pairs, which may also be given a flag at a time
+            parser.add_argument(name, action="extend", type=lambda text: text.split(","), metavar=shape, help=help)
         elif entry.default is True:
             parser.add_argument(name, nargs="?", const=True, metavar=shape, help=help)
         else:
@@ -54,8 +55,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Sequence[str
 
 
 def show(text: object, file: TextIO | None = None) -> None:
-    """Print it with control characters spelled out, since a name in a dataset could otherwise drive the terminal."""
-    print(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), file=file, flush=True)
+    print(printable(str(text)), file=file, flush=True)
 
 
 class _Lines(logging.Handler):

@@ -24,6 +24,8 @@ _NUMBER = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3}){1,6}|\d(_?\d){0,20}(?!\.\d{3}$
 
 def setting(default: Any, parse: Parser[Any], **notes: Any) -> Any:
     """A dataclass field that knows how to check its values."""
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata={"parse": parse, **notes})
     return field(default=default, metadata={"parse": parse, **notes})
 
 

@@ -143,6 +143,10 @@ class Manifest:
             "normalize": self.action.method,
         }
 
+    def recipes(self) -> list[dict[str, Any]]:
+        """That of its first build, and that of each append."""
+        return [self.recipe, *(append["recipe"] for append in self.recipe.get("appended", ()))]
+
     def calibration(self) -> list[str]:
         """Which of these an episode layer has. The first release filled in both where nothing was known."""
         layer = self.layers.get("episode")

@@ -18,7 +18,7 @@ from roboshard.store.version import Version
 
 Changes = dict[str, tuple[Any, Any]]  # before and after
 
-_SHOWN = 12  # lines of statistics
+_SHOWN = 12  # lines of statistics, and of corrections
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Difference:
     added: list[int]  # episode numbers
     removed: list[int]
     changed: dict[str, list[int]]  # by what differs: split, length, pictures, instruction, or a track
+    corrected: dict[int, Changes]  # for each of those with other frames or instructions: which
     recipe: Changes
     statistics: Changes
     shared_bytes: int
@@ -37,17 +38,26 @@ class Difference:
     def __str__(self) -> str:
         kinds = {"added": self.added, "removed": self.removed} | {f"other {k}": v for k, v in self.changed.items()}
         episodes = [f"{kind}: {Ranges.of(found)} ({len(found):,})" for kind, found in kinds.items() if found]
+        corrections = [
+            f"episode {number}: {part} {was!r} -> {now!r}"
+            for number, changes in self.corrected.items()
+            for part, (was, now) in changes.items()
+        ]
+        episodes += _first_few(corrections)
         recipe, statistics = ([f"{k}: {a} -> {b}" for k, (a, b) in c.items()] for c in (self.recipe, self.statistics))
-        more = [f"and {len(statistics) - _SHOWN:,} more, which --json lists"] * (len(statistics) > _SHOWN)
         sizes = {"shared": self.shared_bytes, "only before": self.removed_bytes, "only after": self.added_bytes}
         parts = {"before": [self.before], "after": [self.after], "episodes": episodes, "recipe": recipe}
-        parts["statistics"] = statistics[:_SHOWN] + more
+        parts["statistics"] = _first_few(statistics)
         parts["bytes"] = [", ".join(f"{format_bytes(size)} {words}" for words, size in sizes.items())]
         return "\n".join(
             f"{'' if place else label:<12}{line}"
             for label, lines in parts.items()
             for place, line in enumerate(lines or ["the same"])
         )
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN:,} more, which --json lists"] * (len(lines) > _SHOWN)
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
@@ -63,7 +73,11 @@ def _recipe(version: Version) -> dict[str, Any]:
         for key, value in asdict(replace(layer, shards=())).items()
         if key not in ("shards", "index")
     }
-    return dict(msgspec.to_builtins(manifest.recipe | stated | layers))
+    # What edits and appends did shows in the episodes.
+    own = {key: value for key, value in manifest.recipe.items() if key not in ("originals", "edits", "appended")}
+    edited = sorted(edit["episode"] for recipe in manifest.recipes() for edit in recipe.get("edits", ()))
+    stated |= {"edits": str(Ranges.of(edited)) or None, "appends": len(manifest.recipes()) - 1}
+    return dict(msgspec.to_builtins(own | stated | layers))
 
 
 def _statistics(version: Version) -> dict[str, Any]:
@@ -91,15 +105,23 @@ def _contents(version: Version, other: Version, episodes: Any) -> Iterator[dict[
         yield content | {"pictures": version.index.span(start, start + length)["xxh3"][:, fields].tobytes()}
 
 
+def _editable(content: dict[str, Any]) -> dict[str, str]:
+    first, length = content["length"]
+    return {"frames": f"{first}:{first + length}", "instruction": " > ".join(dict.fromkeys(content["instruction"]))}
+
+
 def compare(before: Version, after: Version) -> Difference:
     """Episodes are matched by uid. Pictures are compared by their checksums, so no shard is read."""
     old, new = before.episodes, after.episodes
     _, in_old, in_new = np.intersect1d(old["uid"], new["uid"], return_indices=True)
     changed = defaultdict(list)
+    corrected = {}
     pairs = zip(_contents(before, after, old[in_old]), _contents(after, before, new[in_new]), strict=True)
     for number, (was, now) in zip(new["number"][in_new].tolist(), pairs, strict=True):
         for part in ["length"] if was["length"] != now["length"] else _changes(was, now):
             changed[part].append(number)
+        if corrections := _changes(_editable(was), _editable(now)):
+            corrected[number] = corrections
     had, has = before.files(), after.files()
     shared = sum(has[path].size for path in had.keys() & has.keys())
     return Difference(
@@ -108,6 +130,7 @@ def compare(before: Version, after: Version) -> Difference:
         np.delete(new["number"], in_new).tolist(),
         np.delete(old["number"], in_old).tolist(),
         {part: sorted(numbers) for part, numbers in changed.items()},
+        dict(sorted(corrected.items())),
         _changes(_recipe(before), _recipe(after)),
         _changes(_statistics(before), _statistics(after)),
         shared,

@@ -15,6 +15,7 @@ from roboshard.config import settings
 from roboshard.errors import ConfigError
 from roboshard.format.npy import Array
 from roboshard.store import load_version
+from roboshard.store.origins import Origins
 from roboshard.store.playback import Playback
 from roboshard.transforms.geometry import Pixels, centre
 
@@ -46,7 +47,9 @@ class _Page:
         self._blank = Image.new("RGB", (width + 2 * _MARGIN, height), "white")
         draw = ImageDraw.Draw(self._blank)
         title = f"{episode.version.name}@{episode.version.id[:12]}, episode {episode.number} ({episode.split})"
-        draw.text((_MARGIN, _MARGIN), f"{title}, {episode.length:,} steps", _INK, self._font)
+        origin = Origins.of_version(episode.version).find(episode.number)
+        recorded = f"; episode {origin.episode} of {origin.source.rstrip('/').rpartition('/')[2]}" if origin else ""
+        draw.text((_MARGIN, _MARGIN), f"{title}, {episode.length:,} steps{recorded}", _INK, self._font)
         draw.rectangle((_MARGIN, self._floor - _CURVES, _MARGIN + width, self._floor), outline=_FAINT)
         low, spread = action.min(0), np.ptp(action, axis=0)
         levels = np.divide(action - low, spread, out=np.full(action.shape, 0.5), where=spread > 0)

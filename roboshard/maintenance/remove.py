@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import re
+import time
 from collections import Counter
+from datetime import datetime
 
 from roboshard.cli import Command, show
 from roboshard.cli.progress import format_bytes
@@ -25,9 +27,36 @@ def remove_version(store: Store, name: str, force: bool) -> str:
         tags = [tag for tag, named in store.tags().items() if named == id]
         if tags and not force:
             raise ConfigError(f"{id} is tagged {', '.join(tags)}. --force removes the version with its tags.")
-        for path in (*(f"tags/{tag}" for tag in tags), f"versions/{id}.json", f"provenance/{id}.json"):
-            store.storage.delete(path)
+        for tag in tags:
+            store.storage.delete(f"tags/{tag}")
+        _delete(store, id)
     return id
+
+
+def _delete(store: Store, id: str) -> None:
+    for path in (f"versions/{id}.json", f"provenance/{id}.json"):
+        store.storage.delete(path)
+
+
+def _age(store: Store, id: str) -> float:
+    """In seconds, since the date that `versions` shows. Without one, since its manifest was written."""
+    created = store.provenance(id).created
+    made = datetime.fromisoformat(created).timestamp() if created else store.storage.modified(f"versions/{id}.json")
+    return time.time() - (made or time.time())
+
+
+def remove_untagged(store: Store, older_than: float) -> list[str]:
+    """Delete the manifests that no tag names and that are over so many seconds old, and return their ids."""
+    if not store.ids():
+        raise StoreError(f"There is no store at {store.storage.location}, or no build of it has finished.")
+    with Lease(store.storage, "delete"):
+        tagged = set(map(store.read_tag, store.tag_names()))  # which fails for a damaged one
+        if not tagged:
+            raise ConfigError("No version of this store has a tag, so all would go. Tag the one to keep.")
+        ids = [id for id in store.ids() if id not in tagged and (not older_than or _age(store, id) > older_than)]
+        for id in ids:
+            _delete(store, id)
+    return ids
 
 
 def _needed(store: Store) -> set[str]:
@@ -75,12 +104,33 @@ def collect(store: Store, delete: bool) -> list[FileInfo]:
 
 
 def _declare_remove(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="STORE@ID")
+    parser.add_argument("ref", metavar="STORE@ID", help="or STORE, with --untagged")
+    parser.add_argument("--untagged", action="store_true", help="every version that has no tag")
+    parser.add_argument("--older-than", metavar="30d", help="only those of them; in minutes, hours, days or weeks")
     parser.add_argument("--force", action="store_true", help="even if it is tagged; the tags go with it")
+
+
+def _seconds(age: str) -> float:
+    match = re.fullmatch(
+        r"(\d{1,6}(?:\.\d+)?) *(min(?:utes?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)", age.strip().lower()
+    )
+    if not match:
+        raise ConfigError(f"--older-than must be like 90min, 12h, 30d or 4w, not {age!r}.")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}[match[2][0]]
 
 
 def _remove(arguments: argparse.Namespace) -> None:
     location, name = split_reference(arguments.ref)
+    if arguments.untagged:
+        if location != arguments.ref or arguments.force:
+            raise ConfigError("--untagged takes a whole STORE, and no --force.")
+        ids = remove_untagged(Store(location), _seconds(arguments.older_than) if arguments.older_than else 0)
+        for id in ids:
+            show(f"removed {id}")
+        show(f"removed {len(ids):,} version(s); `roboshard gc {location} --delete` frees what no other version needs")
+        return
+    if arguments.older_than:
+        raise ConfigError("--older-than needs --untagged.")
     if location == arguments.ref:
         raise ConfigError(f"Name the version to remove, as in {location}@3fa9c1. `roboshard versions` lists them.")
     id = remove_version(Store(location), name, arguments.force)
@@ -102,5 +152,5 @@ def _gc(arguments: argparse.Namespace) -> None:
         show("That includes the work of any build that has not finished. --delete does it.")
 
 
-REMOVE = Command("Take a version out of its store.", _declare_remove, _remove)
+REMOVE = Command("Take versions out of their store.", _declare_remove, _remove)
 GC = Command("Find, or delete, the files that no version needs.", _declare_gc, _gc)

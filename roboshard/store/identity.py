@@ -4,21 +4,27 @@ An episode has three signs: its number, and hashes of its raw action and of its 
 same. So it is still known after it is renumbered, or after its action or state is repaired or chosen anew, and
 another recording's episode of the same number is not taken for it. Where a build took other columns altogether, the
 hashes cannot tell, and the number, the instruction and the length do.
+
+An episode that was edited or trimmed keeps the signs that it was recorded with. Its version's recipe has them.
 """
 
+import base64
 from collections.abc import Iterable
 from itertools import repeat
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from roboshard.format.manifest import Table, canonical_json
+from roboshard.format.manifest import Manifest, Table, canonical_json
 from roboshard.format.npy import Array
 from roboshard.store.version import Version
 from roboshard.transforms.normalization import Statistics
 
 NO_SIGN = 0  # for a track that is empty or never changes, and so tells no episode from another
-_DROPPED = 2  # steps that a preset may take off an episode
+DROPPED = -1  # the number of an episode that an edit left out
+_ORIGINAL = np.dtype([("number", "<i8"), *((name, "<u8") for name in ("action", "state", "instruction", "length"))])
+_TAKEN_OFF = 2  # steps that a preset may take off an episode
 _ROWS_AT_ONCE = 1 << 14
 _MOST_KEPT = 64  # tracks
 
@@ -37,11 +43,26 @@ class Identity(NamedTuple):
     def has_signs(self) -> bool:
         return self.action != NO_SIGN or self.state != NO_SIGN
 
+    @property
+    def content(self) -> tuple[int, ...]:
+        """Equal for two episodes with the same numbers and the same instruction."""
+        return self.action, self.state, self.instruction, self.length
+
+    @property
+    def check(self) -> str:
+        """For a table's row. It has letters, so that no spreadsheet takes it for a number."""
+        return f"a{self.action >> 48:04x}s{self.state >> 48:04x}"
+
+    def has_check(self, check: str) -> bool:
+        """One sign is enough, since a build may take other columns for the other."""
+        pairs = zip((self.check[1:5], self.check[6:]), (check.lower()[1:5], check.lower()[6:]), strict=True)
+        return check.lower() == self.check or any(ours == theirs != "0000" for ours, theirs in pairs)
+
     def agrees_with(self, known: "Identity") -> bool:
         """Whether a known episode of the same number is this one. One with no sign is known by its number alone."""
         if not known.has_signs or NO_SIGN != self.action == known.action or NO_SIGN != self.state == known.state:
             return True
-        is_alike = self.instruction == known.instruction and abs(self.length - known.length) <= _DROPPED
+        is_alike = self.instruction == known.instruction and abs(self.length - known.length) <= _TAKEN_OFF
         return is_alike and NO_SIGN != self.columns != known.columns
 
 
@@ -88,7 +109,30 @@ def identities(version: Version) -> list[Identity]:
     said = (texts[number] for number in version.track("instruction").take(episodes["start"]).tolist())
     columns = repeat(columns_sign(version.manifest.action, version.manifest.state))
     numbers, lengths = episodes["number"].tolist(), episodes["length"].tolist()
-    return list(map(Identity, numbers, _signs(version, "action"), _signs(version, "state"), columns, said, lengths))
+    stored = map(Identity, numbers, _signs(version, "action"), _signs(version, "state"), columns, said, lengths)
+    edited = originals(version.manifest)
+    return [edited.get(identity.number, identity) for identity in stored]
+
+
+def encode_originals(episodes: Iterable[Identity]) -> str:
+    rows = np.array(sorted((episode.number, *episode.content) for episode in episodes), _ORIGINAL)
+    return base64.b64encode(rows.tobytes()).decode()
+
+
+def _recorded(manifest: Manifest) -> list[Identity]:
+    columns = columns_sign(manifest.action, manifest.state)
+    data = b"".join(base64.b64decode(recipe.get("originals", "")) for recipe in manifest.recipes())
+    rows = np.frombuffer(data, _ORIGINAL).tolist()
+    return [Identity(number, action, state, columns, text, length) for number, action, state, text, length in rows]
+
+
+def originals(manifest: Manifest) -> dict[int, Identity]:
+    """By number, the episodes that were changed, as they were recorded."""
+    return {identity.number: identity for identity in _recorded(manifest) if identity.number != DROPPED}
+
+
+def dropped(manifest: Manifest) -> list[Identity]:
+    return [identity for identity in _recorded(manifest) if identity.number == DROPPED]
 
 
 class Known:

@@ -30,6 +30,12 @@ def parent(version: Version) -> Version | None:
     return None
 
 
+def first_built(version: Version) -> Version:
+    """The earliest version that it goes back to and that is still there."""
+    earlier = parent(version)
+    return first_built(earlier) if earlier else version
+
+
 def taken(version: Version) -> dict[str, dict[str, Any]]:
     """The action's columns that a preset made, each with its `column` and `rule`.
 

@@ -181,6 +181,11 @@ class Store:
                 raise StorageError(f"{found}. The same command goes on from here.")
         return id
 
+    def size(self) -> int:
+        """In bytes, without the drafts and leases of writers that are at work."""
+        folders = ("shards", "objects", "versions", "provenance", "tags", "work/receipts", "work/scans")
+        return sum(file.size for folder in folders for file in self.storage.list(folder))
+
     def lost_files(self, version: Version) -> list[str]:
         """The paths of its shards and objects that are absent or have another size."""
         sizes = {file.path: file.size for folder in ("shards", "objects") for file in self.storage.list(folder)}

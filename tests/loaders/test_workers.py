@@ -150,7 +150,10 @@ def test_every_option_is_a_documented_keyword_argument():
     keywords = ShardLoader.__init__.__kwdefaults__
     assert set(keywords) == {*settings.keys(*groups), "drop_last", "rank", "world_size"}
     assert all(f"\n    {name}: " in inspect.getdoc(ShardLoader) for name in keywords)
-    assert set(ShardDataset.__init__.__kwdefaults__) == {*settings.keys(ViewOptions, ReadOptions), "framework", "keys"}
+    of_a_dataset = {*settings.keys(ViewOptions, ReadOptions), "framework", "keys"} - {
+        "episode_weights"
+    }  # it has no order
+    assert set(ShardDataset.__init__.__kwdefaults__) == of_a_dataset
     assert ShardDataset.__init__.__kwdefaults__.items() <= keywords.items()
 
 

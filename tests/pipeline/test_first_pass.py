@@ -114,6 +114,24 @@ def test_saved_reads_of_a_changed_or_damaged_file_are_not_used(proxy, uploaded, 
 
 
 @pytest.mark.slow
+def test_bytes_that_were_damaged_on_the_way_are_not_saved(proxy, uploaded, recording, tmp_path, store):
+    source = uploaded(recording.root)
+    proxy.fault = lambda method, path: "flip" if "/data/" in path and "file-001" in path else None
+    with pytest.raises(SourceError, match="cut short or damaged"):
+        build(source, store)
+    proxy.fault = lambda method, path: None
+    assert build(source, store, on_bad_episode="skip").id == build(recording, tmp_path / "local").id
+
+
+@pytest.mark.slow
+def test_keys_that_may_not_delete_saved_reads_fail_no_build(proxy, uploaded, recording, store, caplog):
+    source = uploaded(recording.root)
+    proxy.fault = lambda method, path: 403 if method == "DELETE" and scans.FOLDER in path else None
+    assert build(source, f"{source}-store", exclude=1).episodes == 3
+    assert "Parts of the source remain in" in caplog.text
+
+
+@pytest.mark.slow
 def test_nothing_is_kept_of_episodes_that_are_left_out_nor_by_a_dry_run_nor_after_gc(
     proxy, uploaded, recording, store, run
 ):

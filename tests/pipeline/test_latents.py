@@ -18,6 +18,7 @@ from roboshard.pipeline.latents import models
 from roboshard.pipeline.latents.weights import VAE_FILES, Weights
 from roboshard.store import load_version
 from tests import rlds, wan
+from tests.days import Day
 from tests.recordings import Recording, write_video
 from tests.support import ROOT, assert_same, build, flip_byte, read_all, shard_paths
 
@@ -303,4 +304,43 @@ def test_wrong_settings_fail_before_anything_is_written(short, store, weights, t
     torch.save({"weight": torch.zeros(1)}, "other.pth")
     with pytest.raises(ConfigError, match=message):
         layered(short, store, weights, "clip", **options)
+    assert not store.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["clip", "episode"])
+def test_a_version_with_latents_is_appended_to_as_if_it_had_been_built_at_once(tmp_path, store, weights, kind):
+    first, second = Day(tmp_path / "mon", 1, (5,)), Day(tmp_path / "tue", 2, (3, 6), backwards=True)
+    options = {"latent_size": SIZE, "text_encoder": weights[0], "chunk": 4, "val_episodes": None, "val_ratio": 0}
+    before = layered(first, store, weights, kind, **options)
+    appended = build(second, store, append_to=store, renumber=True, image_size=None)
+    at_once = layered([first, second], tmp_path / "once" / store.name, weights, kind, stats_from=before, **options)
+    assert_same(read_all(appended, layer=kind), read_all(at_once, layer=kind))
+    assert main(["verify", appended.ref]) == 0
+
+    third, other = Day(tmp_path / "wed", 3, (3,)), tmp_path / "other.pth"
+    wan.save_vae(other, seed=1)
+    for wrong, message in (({"vae": other}, "another --vae"), ({"latent_size": 32}, "--latent-size is")):
+        with pytest.raises(ConfigError, match=message):
+            build(third, store, append_to=store, renumber=True, image_size=None, **wrong)
+
+
+@pytest.mark.slow
+def test_latents_from_a_version_keep_its_measured_poses_and_its_size(tmp_path, store, weights):
+    source = rlds.write(tmp_path / "source", "libero_10", rlds.LIBERO, train=[[{"length": 4}] * 3])
+    direct = layered(source, store, weights, "episode", latent_size=SIZE)
+    expected = read_all(direct, layer="episode")["extrinsic"]
+    in_the_state = build(source, store, image_size=SIZE)
+    only_in_the_layer = layered(source, store, weights, "episode", latent_size=SIZE, state="observation/joint_state")
+    for version in (in_the_state, only_in_the_layer):
+        again = build(version.ref, store, latents="episode", vae=weights[0], image_size=None)
+        np.testing.assert_allclose(read_all(again, layer="episode")["extrinsic"], expected, atol=1e-6)
+        (camera, *_) = load_version(again).layer("episode").cameras
+        assert (camera.height, camera.width) == SIZE
+
+
+@pytest.mark.slow
+def test_a_dry_run_counts_the_time_of_the_latents(short, store, weights):
+    estimate = layered(short, store, weights, "clip", dry_run=True)
+    assert estimate.seconds > estimate.layer_seconds > 0
     assert not store.exists()

@@ -7,6 +7,7 @@ import os
 import re
 import ssl
 import sys
+import threading
 from collections import Counter
 
 import numpy as np
@@ -259,3 +260,37 @@ def test_a_private_authority_is_trusted_once_it_is_named(s3, arm, tmp_path, monk
                 request()
         monkeypatch.setenv("AWS_CA_BUNDLE", str(bundle))
         assert build(RAW, "s3://robots/private", **RECIPE).id == arm.id
+
+
+def test_a_doubled_slash_after_the_bucket_means_the_same_place(proxy, arm):
+    build("s3://robots//raw", "s3://robots//doubled/arm", **RECIPE)
+    assert_same(read_all("s3://robots/doubled/arm"), read_all(arm))
+
+
+def test_a_large_upload_has_the_checksum_that_a_variable_asks_for(proxy, monkeypatch):
+    monkeypatch.setenv("AWS_CHECKSUM_ALGORITHM", "sha256")
+    open_storage("s3://robots/checked").write("big", bytes(1 << 20))
+    assert [bool(headers["x-amz-checksum-sha256"]) for _, _, headers, _ in proxy.requests] == [True]
+
+
+def test_a_named_profile_outlives_a_moment_in_which_its_file_is_empty(proxy, key_file, monkeypatch):
+    def write(key):
+        key_file.write_text(f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = s\n")
+
+    write("old")
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    storage = open_storage(ARM)
+    before = storage.stat("tags/latest")
+    proxy.refusal = lambda method, path, headers: (400, "ExpiredToken", {}) if signed_by(headers)[0] == "old" else None
+    key_file.write_text("")
+    threading.Timer(1, write, ["new"]).start()
+    assert storage.stat("tags/latest") == before
+
+
+def test_a_file_that_the_keys_may_not_see_is_refused_at_once(proxy):
+    storage = open_storage(ARM)
+    assert storage.stat("tags/latest")
+    proxy.refusal = lambda *_: (403, "AccessDenied", {})
+    with pytest.raises(StorageError, match="Check the credentials"):
+        storage.stat("marks.json")
+    assert len(proxy.requests) == 3

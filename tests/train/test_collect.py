@@ -42,8 +42,8 @@ def test_appending_gives_what_one_build_would_and_touches_no_old_shard(run, reco
         ({"episodes": "1:"}, "episode 1 does not come after"),
         ({"chunk": 2}, "have --chunk 2"),
         ({"cameras": "wrist,front"}, "have cameras"),
-        ({"action": "force"}, "has 2 dimensions here"),
-        ({"state": "force,success"}, r"The state is \['force"),
+        ({"action": "force"}, "The action has other dimensions"),
+        ({"state": "force,success"}, "The state has other dimensions"),
     ],
 )
 def test_episodes_that_do_not_fit_are_refused(recording, store, options, message):

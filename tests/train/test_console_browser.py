@@ -97,6 +97,7 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     button(page, "Set").click()
 
     page.get_by_role("link", name="Episode 1").click()
+    expect(page.get_by_text(re.compile(r"^Episode 1 of /"))).to_be_visible()
     button(page, "Play").click()
     seen = [row_on_screen(page)]
     while seen[-1] < 48:

@@ -16,6 +16,7 @@ from roboshard.errors import RoboshardError
 from roboshard.format.manifest import SPLITS
 from roboshard.store import Store
 from roboshard.store.marks import KINDS, Marks
+from roboshard.store.origins import Origins
 from roboshard.store.playback import Playback
 from roboshard.store.version import Version
 from roboshard.train.console.folders import Confined, Folder
@@ -132,6 +133,7 @@ class Datasets:
         version = self.version(name, id)
         episode, manifest, numbers = Playback.of(version, number), version.manifest, version.episodes["number"]
         place = int(numbers.searchsorted(number))
+        origin = Origins.of_version(version).find(number)
         steps = np.linspace(0, episode.length - 1, min(episode.length, _POINTS)).round().astype(int)
         curves = {
             track: {"names": statistics.names[:_CURVES], "width": statistics.width}
@@ -141,6 +143,7 @@ class Datasets:
         return {
             "frames": episode.length,
             "first_frame": episode.first_frame,
+            "origin": origin and origin._asdict(),
             "fps": manifest.fps,
             "split": episode.split,
             "mark": self.marks(name).on(version).episodes.get(number),

@@ -51,6 +51,7 @@ class Info:
     held_out: Ranges  # the episodes of its validation and test splits
     total_episodes: int  # as it claims, or 0
     total_frames: int
+    robot_type: str
 
 
 def _labels(names: Any) -> Iterator[str]:
@@ -120,4 +121,6 @@ def read_info(storage: Storage, file: FileInfo) -> Info:
     name = f"v{major}{version[2] or '.0'}"
     episodes, frames = (n if isinstance(n := record.get(key), int) else 0 for key in ("total_episodes", "total_frames"))
     layout = (chunks_size or 1000, data_path, video_path)
-    return Info(name, major, float(fps), *layout, cameras, columns, others, _held_out(record, file), episodes, frames)
+    counts = (_held_out(record, file), episodes, frames)
+    robot_type = str(record.get("robot_type") or "")[:100]
+    return Info(name, major, float(fps), *layout, cameras, columns, others, *counts, robot_type)

@@ -147,6 +147,7 @@ class LeRobotSource:
             reward=next((name for name in ("next.reward", "reward") if name in schema), None),
             instructions=self._language.choices(columns, [key for key in lists if key != TASK], schema),
             others=others | self._language.problems,
+            robot_type=info.robot_type,
         )
 
     def episodes(self, cameras: Sequence[str]) -> list[Episode]:

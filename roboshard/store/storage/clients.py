@@ -37,10 +37,10 @@ class Patience:
             "connect_timeout": timedelta(seconds=min(self.stall, 30)),
             "allow_http": endpoint.startswith("http://"),
         }
-        # A count, since obstore's time limit starts with the first attempt, which a slow link makes long.
+        # obstore's time limit starts with the first attempt, which may take as long as a stall.
         retries = {
             "max_retries": 4 + math.ceil(self.retry_for / 4) if self.retry_for else 0,
-            "retry_timeout": _LONGEST_REQUEST,
+            "retry_timeout": timedelta(seconds=self.retry_for + self.stall),
             "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=5), "base": 2},
         }
         return {"client_options": client, "retry_config": retries}

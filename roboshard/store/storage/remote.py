@@ -43,7 +43,8 @@ class RemoteStorage(Storage):
         self.location = url.rstrip("/")
         self.can_list = not url.startswith("http")
         self.deadline = retry.default_deadline()
-        self._prefix = self.location.partition("://")[2].partition("/")[2]  # below the bucket
+        self._prefix = self.location.partition("://")[2].partition("/")[2].strip("/")  # below the bucket
+        self._has_keys = False
         self._was_accepted = False  # once it was, keys that fail have been rotated, and are not simply wrong
         self._first_rejected = math.inf
         self._clients: dict[Patience, Client] = {}
@@ -82,6 +83,9 @@ class RemoteStorage(Storage):
 
     def recover(self, error: BaseException, url: str) -> None:
         """Get ready to try a failed request again, or raise if that is of no use."""
+        if not self._has_keys:
+            retry.raise_if_final(error, url)
+            return
         now = time.monotonic()
         if retry.rejects_keys(error) and not self._was_accepted:
             # They are wrong, unless this process read them for another bucket and they have been rotated since.
@@ -112,8 +116,16 @@ class RemoteStorage(Storage):
             raise StoreError(f"{self.location} is on a web server, which cannot be {what}.")
 
     def _head(self, path: str) -> Any:
+        def request() -> Any:
+            try:
+                return self.client.head(path)
+            except (exceptions.BaseError, OSError) as error:
+                if not retry.is_refusal(error):
+                    raise
+            return self.client.get(path).meta  # whose refusal has a body, which says why
+
         try:
-            return self._request(path, lambda: self.client.head(path))
+            return self._request(path, request)
         except NotFoundError:
             return None
 
@@ -240,6 +252,7 @@ class GoogleStorage(RemoteStorage):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._bucket = bucket_of(url)
+        self._has_keys = not self._bucket.is_anonymous
 
     def _connect(self, patience: Patience) -> Client:
         return google_client(self._bucket, self._prefix, patience)
@@ -249,6 +262,7 @@ class AzureStorage(RemoteStorage):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._bucket = bucket_of(url)
+        self._has_keys = not self._bucket.is_anonymous
 
     def _connect(self, patience: Patience) -> Client:
         return azure_client(self._bucket, self._prefix, patience)

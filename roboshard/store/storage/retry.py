@@ -34,7 +34,6 @@ _STALE_KEYS = re.compile(
     ExpiredToken | InvalidToken | TokenRefreshRequired | InvalidAccessKeyId | SignatureDoesNotMatch  # S3
     | AuthenticationFailed | AuthorizationFailure  # Azure
     | status\ code:\ 401
-    | performing\ HEAD\ .*status\ code:\ 40[03]  # the answer to a HEAD has no body that could say more
     """,
     re.VERBOSE,
 )
@@ -69,6 +68,10 @@ def is_stall(error: BaseException) -> bool:
 
 def is_absence(error: BaseException) -> bool:
     return isinstance(error, FileNotFoundError | exceptions.NotFoundError)
+
+
+def is_refusal(error: BaseException) -> bool:
+    return isinstance(error, _REFUSALS) or "status code: 400" in str(error)
 
 
 def lacks_keys(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ time: obstore cannot list past a key such as `logs//x.txt`, and cannot tell a sl
 import contextlib
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,10 +22,11 @@ from roboshard.store.storage.clients import Client, Patience
 from roboshard.store.storage.remote import PARTS_AT_ONCE, RemoteStorage
 
 _PART = 16 << 20
+_IN_FLIGHT = 30  # seconds
 _DRAINING = 200  # seconds. The kernel takes 4 MB of an upload at once, and no progress shows while that leaves it
-_WRONG_REGION = re.compile(
-    r"without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint|performing HEAD .*status code: 400"
-)
+_WRONG_REGION = re.compile("without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint")
+# obstore's variables for an upload that are not passed on to botocore.
+_ONLY_OBSTORE = ("AWS_SSE_CUSTOMER_KEY_BASE64", "AWS_SSE_BUCKET_KEY_ENABLED", "AWS_CHECKSUM_ALGORITHM")
 
 
 def _encryption() -> dict[str, str]:
@@ -37,15 +39,13 @@ class S3Storage(RemoteStorage):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._bucket = bucket_of(url)
+        self._has_keys = not self._bucket.is_anonymous
         self._found_region = ""  # the server's word, once the configured region has proved wrong
-
-    @property
-    def _configured_region(self) -> str:
-        return account_for(self._bucket).region or "us-east-1"
+        self._found_at = 0.0
 
     @property
     def _region(self) -> str:
-        return self._found_region or self._configured_region
+        return self._found_region or account_for(self._bucket).region or "us-east-1"
 
     def _connect(self, patience: Patience) -> Client:
         return account_for(self._bucket).obstore_client(self._prefix, self._region, patience)
@@ -55,12 +55,13 @@ class S3Storage(RemoteStorage):
         super()._forget_keys()
 
     def recover(self, error: BaseException, url: str) -> None:
-        if not self._found_region and _WRONG_REGION.search(str(error)):
+        is_elsewhere = _WRONG_REGION.search(str(error))
+        if is_elsewhere and not self._found_region:
             self._found_region = self._ask_region()
+            self._found_at = time.time()
             self._clients = {}
-        if self._found_region not in ("", self._configured_region) and _WRONG_REGION.search(str(error)):
-            self._read_keys_again()  # a HEAD fails in the same way for an expired token
-        else:
+        # For a moment, other requests that were sent to the wrong region come back too.
+        if not (is_elsewhere and self._found_region and time.time() - self._found_at < _IN_FLIGHT):
             super().recover(error, url)
 
     def _ask_region(self) -> str:
@@ -116,7 +117,9 @@ class S3Storage(RemoteStorage):
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def _upload_large(self, path: str, file: IO[bytes], size: int) -> None:
-        if size > _PART:
+        if variable(*_ONLY_OBSTORE):
+            super()._upload_large(path, file, size)
+        elif size > _PART:
             self._upload_parts(path, file, size)
         else:
             self._call("put_object", Key=self._key(path), Body=file.read(), **_encryption())

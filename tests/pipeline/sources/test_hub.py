@@ -108,3 +108,10 @@ def test_the_first_call_is_retried_and_has_a_timeout(start_hub, arm_recording, m
     hub.fault = lambda path: "stall"
     with pytest.raises(StorageError, match="The server did not answer"):
         open_source(ARM)
+
+
+def test_a_gated_dataset_is_refused_at_once(start_hub, arm_recording):
+    hub = start_hub({"main": arm_recording.root})
+    hub.fault = lambda path: 401 if "/resolve/" in path else None
+    with pytest.raises(StorageError, match="accept its terms on the hub, and set HF_TOKEN"):
+        open_source(ARM)

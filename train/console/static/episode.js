@@ -125,6 +125,7 @@ export async function episodePage(signal, name, id, number) {
   return [
     h("div.row.spread.heading", {},
       h("h1", {}, h("a", { href: address("datasets", name, id) }, name), " / ", title, " ", badge(episode.split, t(`split.${episode.split}`))),
+      episode.origin && h("p.faint", {}, t("episode.origin", episode.origin)),
       h("div.row", {}, marks, h("div.pager", {}, previous, next)),
     ),
     card(null,

@@ -85,6 +85,7 @@ export const STRINGS = {
   "part.split": ["Split", "划分"],
 
   "episode.title": ["Episode {number}", "片段 {number}"],
+  "episode.origin": ["Episode {episode} of {source}", "来自 {source} 的片段 {episode}"],
   "episode.play": ["Play", "播放"],
   "episode.pause": ["Pause", "暂停"],
   "episode.frame": ["Frame", "帧"],

@@ -1,0 +1,1 @@
+"""From the sources to one list of episodes: numbered on, matched by name, without duplicates, and edited."""
