@@ -109,8 +109,9 @@ def _write_tables(gathered: Gathered, written: Written, storage: Storage) -> Man
     said = (np.array([numbering[text] for text in e.texts])[spool.fetch(e.tracks["instruction"])] for e in episodes)
     format = plan.format
     rows = index_rows(plan, made, spool, len(format.fields)) if made else _bare_rows(plan)
+    layers = {kind: write_layer(storage) for kind, write_layer in written.layers.items()}
     return Manifest(
-        format=FORMAT if format.depth else 1,
+        format=FORMAT if format.depth or any(layer.frame_step > 1 for layer in layers.values()) else 1,
         source_format=_source_format(gathered),
         fps=schema.fps,
         recipe=_recorded(recipe, schema, plan)
@@ -130,7 +131,7 @@ def _write_tables(gathered: Gathered, written: Written, storage: Storage) -> Man
         tracks={name: track(name) for name in gathered.dimensions}
         | {"instruction": write_table(storage, np.dtype("<u4"), (samples,), said)},
         instructions=write_object(storage, [canonical_json(texts)], "json"),
-        layers=written.layers,
+        layers=layers,
         depth=format.depth,
     )
 

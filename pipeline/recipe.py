@@ -26,7 +26,8 @@ _NEEDS = {
     **dict.fromkeys(("vae", "latent_size", "latent_cameras", "latent_tiling", "text_encoder", "no_frames"), "latents"),
     "gpus": "latents",
     "renumber": "append_to",
-    "latent_stride": "latents clip",
+    "latent_dtype": "latents",
+    **dict.fromkeys(("latent_stride", "latent_frame_step"), "latents clip"),
     **dict.fromkeys(("max_frames", "poses", "intrinsics"), "latents episode"),
     "prompt": "text_encoder",
 }
@@ -61,6 +62,11 @@ def _renames(name: str, value: Any) -> dict[str, str]:
         old, new = (settings.text(name, side).strip() for side in pair)
         renames[old] = new
     return renames
+
+
+def _frame_step(name: str, value: Any) -> int | None:
+    step = settings.integer(1, MAX_CHUNK)(name, value)
+    return step if step > 1 else None
 
 
 def _tag(name: str, value: Any) -> str:
@@ -118,6 +124,8 @@ class Recipe:
     )
     latent_cameras: Names | None = flagged(None, settings.names, "A,B", "default: those of --cameras")
     latent_stride: int | None = flagged(None, settings.integer(1), "1", "steps from one clip to the next")
+    latent_frame_step: int | None = flagged(None, _frame_step, "1", "take every Nth frame of a chunk into its clip")
+    latent_dtype: str | None = flagged_choice(None, ("bfloat16", "float32"), "that the models run in")
     latent_tiling: bool = flagged(False, settings.boolean, None, "encode in tiles, for less memory")
     max_frames: int | None = flagged(None, settings.integer(1), "N", "cut the episodes of an episode layer")
     poses: str | None = flagged_choice(None, ("composed",), "sum the actions, where no pose was measured")

@@ -65,6 +65,11 @@ def new_folder(folder: Path) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
 
 
+def remove_folder(folder: Path) -> None:
+    """It vanishes in one step. If this is cut short, `remove_drafts` takes the rest."""
+    shutil.rmtree(folder.rename(_draft_beside(folder)))
+
+
 def remove_drafts(folder: Path) -> None:
     """Delete what killed writers left in a folder. No other process may be writing there."""
     for draft in folder.glob(f"{_DRAFT}*"):

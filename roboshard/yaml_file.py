@@ -14,7 +14,7 @@ MAX_VALUES = 200_000  # with aliases expanded
 MAX_KEYS = 2000  # in one mapping
 
 _PATH_KEYS: tuple[str, ...] = ("source", "store", "stats_from", "append_to", "vae", "text_encoder", "backbone_weights")
-_PATH_KEYS += ("refs", "like", "output", "resume", "cache_dir")
+_PATH_KEYS += ("refs", "like", "output", "resume", "init", "cache_dir")
 _VARIABLE = re.compile(r"\$\{([^}]*)\}|^\$([A-Za-z_]\w*)(?=/|$)")
 
 
@@ -30,6 +30,11 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+    return parse_yaml(data, path)
+
+
+def parse_yaml(data: bytes, path: str | os.PathLike[str]) -> dict[str, Any]:
+    """As `read_yaml`. `path` is for messages."""
     try:
         _check_size(data, path)
         root = yaml.compose(data, yaml.CSafeLoader)

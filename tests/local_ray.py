@@ -59,8 +59,10 @@ def head(**variables):
 
 
 _NODES = """
-import os, sys
+import os, sys, time
+from ray._raylet import GcsClient
 from ray.cluster_utils import Cluster
+from ray.core.generated import autoscaler_pb2
 
 answers = open(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
@@ -71,7 +73,12 @@ added = []
 try:
     print(cluster.address, file=answers)
     for order in sys.stdin:
-        if order.strip() == "kill":
+        if order.strip() == "preempt":
+            deadline = int(1000 * time.time()) + 2000
+            notice = (added[-1].node_id, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, "", deadline)
+            assert GcsClient(address=cluster.address).drain_node(*notice)[0]
+            time.sleep(2)
+        if order.strip() in ("kill", "preempt"):
             cluster.remove_node(added.pop(), allow_graceful=False)
         else:
             added.append(cluster.add_node(num_cpus=2, num_gpus=int("GPU" in order), **small))
@@ -85,7 +92,8 @@ finally:
 def nodes():
     """A head of one CPU. Yields its clients' environment, and a function that takes an order.
 
-    "add" adds a node, "add GPU" one that claims to have a GPU, and "kill" ends the newest.
+    "add" adds a node, "add GPU" one that claims to have a GPU, and "kill" ends the newest. "preempt" does so
+    after a notice.
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with (

@@ -2,8 +2,10 @@
 
 import os
 import random
+import resource
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,6 +28,41 @@ class Restless(Perceptron):
         if self.training and self.calls == int(step) and os.environ.get("RANK", "1") == "1":
             os.kill(os.getpid(), signal.Signals[name])
         return {"loss": super().loss(batch)["loss"] * (1 + self.training * (random.random() + np.random.random()))}
+
+
+class Gated(Restless):
+    """If the folder in GATES has a file that is named by a step, it says that it has come there, and waits."""
+
+    def loss(self, batch):
+        gate = Path(os.environ["GATES"], str(int(self.calls) + 1))
+        while self.training and gate.exists():
+            gate.with_suffix(".reached").touch()
+            time.sleep(0.1)
+        return super().loss(batch)
+
+
+class Filling(Restless):
+    """From its fourth step on, the disk has no room for a file to grow past 400 bytes."""
+
+    def loss(self, batch):
+        if self.calls == 3:
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (400, 400))
+        return super().loss(batch)
+
+
+class Remembering(Policy):
+    """Its actions follow from a window of states."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.layer = torch.nn.Linear(len(spec.windows["state"]) * spec.state_dim, spec.chunk * spec.action_dim)
+
+    def predict(self, batch):
+        return self.layer(batch["state_window"].flatten(1)).unflatten(1, (self.spec.chunk, -1))
+
+    def loss(self, batch):
+        return {"loss": (self.predict(batch) - batch["action_chunk"]).square().mean((1, 2))}
 
 
 class Fragile(Perceptron):

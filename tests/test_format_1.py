@@ -17,7 +17,7 @@ from roboshard.store import Store, load_version
 from roboshard.store.marks import Marks
 from roboshard.train import fit, load_policy
 from roboshard.train.policies import Act
-from roboshard.train.runs.metrics import read_metrics
+from roboshard.train.runs.records import read_metrics
 from tests.policies import Affine
 from tests.recordings import Recording, shown, shown_in
 from tests.support import build, metrics, read_all

@@ -1,17 +1,16 @@
-"""`roboshard train`, `eval`, `export-policy`, `ppo` and `collect`. Each imports torch only when it runs."""
+"""`roboshard train`, `ppo` and `collect`. Each imports torch only when it runs."""
 
 import argparse
-import json
 import signal
 import sys
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from roboshard import cli
 from roboshard.config import settings
+from roboshard.train.loop import loader_options
 from roboshard.train.loop.config import TrainConfig
 from roboshard.train.loop.plan import make_plan
+from roboshard.train.policy_commands import declare_playing, max_steps, policy_options
 from roboshard.train.rl.config import PPOConfig, RunConfig
 from roboshard.train.runs.folder import find_checkpoint
 from roboshard.yaml_file import read_flags
@@ -32,6 +31,7 @@ def declare_training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("refs", metavar="REF", nargs="*", help="STORE, STORE@tag or STORE@id-prefix")
     declare_run(parser, "refs")
     cli.add_flags(parser, TrainConfig)
+    loader_options.add_flags(parser)
 
 
 def conclude(trained: "Trained") -> None:
@@ -56,70 +56,7 @@ def _train(arguments: argparse.Namespace) -> None:
         conclude(trained)
 
 
-def _declare_policy(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder, RUN@STEP, or a checkpoint's folder")
-    parser.add_argument("--dataset", metavar="NAME", help="after a mixture, the dataset whose robot this is")
-
-
-def declare_playing(parser: argparse.ArgumentParser) -> None:
-    _declare_policy(parser)
-    parser.add_argument("--env", metavar="[MODULE:]ID", help="default: a PPO run's own environment, or the demo's")
-    parser.add_argument("--episodes", metavar="N", default=100, help="default: 100")
-    parser.add_argument("--max-steps", metavar="N", help="end an episode here; default: the environment's own limit")
-    parser.add_argument("--ensemble", metavar="DECAY", help="average every step's predictions; ACT's default is 0.01")
-    parser.add_argument("--action-steps", metavar="N", help="or play N actions of each chunk")
-    parser.add_argument("--device", help="default: cuda if there is one")
-
-
-def policy_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: getattr(arguments, key) for key in ("dataset", "device", "ensemble", "action_steps")}
-
-
-def max_steps(arguments: argparse.Namespace) -> int | None:
-    return None if arguments.max_steps is None else settings.integer(1)("--max-steps", arguments.max_steps)
-
-
-def _declare_eval(parser: argparse.ArgumentParser) -> None:
-    declare_playing(parser)
-    parser.add_argument("--seed", metavar="N", help="of the first episode; default: 1000000")
-    parser.add_argument("--video", metavar="FILE.mp4", type=Path, help="film the first ten episodes")
-    parser.add_argument("--json", action="store_true", help="print the score as JSON")
-
-
-def _eval(arguments: argparse.Namespace) -> None:
-    from roboshard.train.deploy.evaluation import UNSEEN, evaluate
-    from roboshard.train.deploy.inference import load_policy
-    from roboshard.train.rl.agent import load_agent
-    from roboshard.train.runs.checkpoints import Checkpoint
-    from roboshard.train.tabletop import ENV_ID
-
-    episodes = settings.integer(1)("--episodes", arguments.episodes)
-    seed = settings.integer(0)("--seed", arguments.seed or UNSEEN)
-    folder = find_checkpoint(arguments.run)
-    record = Checkpoint(folder).record
-    policy = load_policy(folder, **policy_options(arguments)) if record.spec else load_agent(folder)
-    env = arguments.env or record.env or ENV_ID
-    score = evaluate(policy, env, episodes, seed, arguments.video, max_steps(arguments))
-    cli.show(json.dumps(asdict(score)) if arguments.json else score)
-
-
-def _declare_export(parser: argparse.ArgumentParser) -> None:
-    _declare_policy(parser)
-    parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
-    parser.add_argument("--format", choices=("lerobot",), default="lerobot")
-    parser.add_argument("--instruction", metavar="TEXT", help="the one to build in, since LeRobot's ACT reads none")
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    from roboshard.train.deploy.export import export_lerobot
-
-    export_lerobot(arguments.run, arguments.folder, arguments.dataset, arguments.instruction)
-    cli.show(arguments.folder.absolute())
-
-
 TRAIN = cli.Command("Train a policy on one or more versions, and print RUN@STEP.", declare_training, _train)
-EVAL = cli.Command("Score a trained policy in a Gymnasium environment.", _declare_eval, _eval)
-EXPORT_POLICY = cli.Command("Write a trained ACT as a checkpoint that LeRobot loads.", _declare_export, _export)
 
 
 def _declare_ppo(parser: argparse.ArgumentParser) -> None:
@@ -152,9 +89,8 @@ def _collect(arguments: argparse.Namespace) -> None:
     from roboshard.train.deploy.inference import load_policy
     from roboshard.train.rl.collection import Collection, collect
     from roboshard.train.runs.checkpoints import Checkpoint
-    from roboshard.train.runs.folder import find_checkpoint
 
-    episodes = settings.integer(1, 1_000_000)("--episodes", arguments.episodes)
+    episodes = settings.integer(1, 1_000_000)("--episodes", arguments.episodes or 100)
     seed = None if arguments.seed is None else settings.integer(0)("--seed", arguments.seed)
     plan = Collection(episodes, arguments.env, seed, arguments.only_successes, arguments.tag, max_steps(arguments))
     checkpoint = Checkpoint(find_checkpoint(arguments.run))

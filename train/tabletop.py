@@ -15,6 +15,7 @@ Observation = dict[str, Any]
 Point = NDArray[np.float64]
 Shape = Callable[[Point, Point], Point]  # distances from its centre along x and y, to the distance from its edge
 
+ACTION_NAMES = ("dx", "dy", "grip")
 ENV_ID = "roboshard/Tabletop-v0"
 FPS = 10
 MAX_STEPS = 60

@@ -25,7 +25,7 @@ from roboshard.train.loop.plan import make_plan
 from roboshard.train.loop.trainer import Trainer
 from roboshard.train.loop.world import join
 from roboshard.train.runs.folder import Run
-from roboshard.train.runs.metrics import read_metrics
+from roboshard.train.runs.records import read_metrics
 
 _RESUMED = 2  # steps. CUDA adds up in no fixed order, so over many more any two runs drift apart.
 _GPU_BYTES_A_CASE = 12e9

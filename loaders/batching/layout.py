@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from roboshard.format.layers import latent_count
+from roboshard.format.layers import clip_frames, latent_count
 from roboshard.format.npy import Array
 from roboshard.loaders.batching.numbers import record_type
 from roboshard.loaders.io.reads import Bytes
@@ -54,7 +54,7 @@ class SlotLayout:
         view = mixture.views[0]
         if view.layer and view.layer.stride:
             layer, camera = view.layer, view.layer.cameras[0]
-            times = latent_count(view.version.manifest.chunk + 1)
+            times = latent_count(clip_frames(view.version.manifest.chunk, layer))
             latent = (layer.channels, times, camera.height // layer.shrink, camera.width // layer.shrink)
             self._add("latent", (len(mixture.latent_slots), *latent), "<f2")
         if form == "imagenet":

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roboshard.format.layers import latent_count, latent_is_pad
+from roboshard.format.layers import clip_frames, latent_count, latent_is_pad
 from roboshard.format.npy import Array
 from roboshard.loaders.sampling.sampler import Samples
 from roboshard.loaders.views.mixture import BATCH_KEYS, Mixture
@@ -152,5 +152,6 @@ def _camera_mask(entries: Array, cameras: dict[int, int], slots: int) -> Mask:
 
 
 def _clip_is_pad(view: View, rows: Ints, last: Ints) -> Mask:
-    frames = view.version.manifest.chunk + 1
-    return latent_is_pad(np.minimum(frames, last - rows + 1), latent_count(frames))
+    assert view.layer
+    frames = clip_frames(view.version.manifest.chunk, view.layer)
+    return latent_is_pad(np.minimum(frames, (last - rows) // view.layer.frame_step + 1), latent_count(frames))

@@ -81,6 +81,13 @@ class Actions:
     def _is_velocity(self, place: int) -> bool:
         return bool(_VELOCITY.search(self._recorded_as(place) or self._names[place]))
 
+    def changes(self) -> list[int]:
+        """The dimensions that are displacements or velocities."""
+        states = list(range(self._states.shape[1]))
+        return [
+            place for place in range(len(self._names)) if self._is_change(place, states) or self._is_velocity(place)
+        ]
+
     def _listed(self, places: list[int]) -> str:
         names = [self._names[place] for place in places]
         return f"{self._view.name}'s actions {', '.join(names[:8])}{', ...' * (len(names) > 8)}"

@@ -250,6 +250,7 @@ def _check_layers(views: list[View], layers: list[Layer], augment: Augment | Non
     kinds = {
         (
             layer.vae,
+            layer.frame_step,
             layer.cameras[0].height,
             layer.cameras[0].width,
             layer.text and layer.text.weights,
@@ -258,7 +259,7 @@ def _check_layers(views: list[View], layers: list[Layer], augment: Augment | Non
         for view, layer in zip(views, layers, strict=False)
     }
     if len(kinds) > 1:
-        raise ConfigError("The layers of a mixture need the same VAE, --latent-size, --text-encoder and --chunk.")
+        raise ConfigError("The layers of a mixture need the same VAE, size, frame step, text encoder and chunk.")
 
 
 def _check_tracks(views: list[View], options: ViewOptions, has_depth: bool) -> None:

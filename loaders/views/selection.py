@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from roboshard.format.layers import record_counts
 from roboshard.format.manifest import Layer
 from roboshard.loaders.shared_memory import SharedArray
 from roboshard.store.version import Version
@@ -43,11 +44,6 @@ class Selection:
         within = samples - self._ends[span] + count
         places = self.starts[span] + within * (self.lengths[span] - 1) // np.maximum(count - 1, 1) * self.spacing
         return places if self.moving is None else self.moving.array[places].astype(np.int64)
-
-
-def record_counts(lengths: Ints, stride: int | None) -> Ints:
-    """How many records a layer has for episodes of these lengths."""
-    return -(-lengths // stride) if stride else np.minimum(lengths, 1)
 
 
 def select(

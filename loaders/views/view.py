@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from roboshard.errors import ConfigError, suggest
+from roboshard.format.layers import record_counts
 from roboshard.format.manifest import Layer
 from roboshard.format.npy import Array
 from roboshard.loaders.options import Dimensions, PerDataset, ViewOptions, Weights
@@ -15,7 +16,7 @@ from roboshard.loaders.preprocessor import Adapter
 from roboshard.loaders.sampling.shares import EpisodeShares
 from roboshard.loaders.shared_memory import SharedArray
 from roboshard.loaders.views.rewards import returns_to_go
-from roboshard.loaders.views.selection import Selection, record_counts, select
+from roboshard.loaders.views.selection import Selection, select
 from roboshard.loaders.windows import Offsets, chunk_window
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.identity import identities

@@ -33,6 +33,8 @@ def attempt(function: Callable[[Task], Result], task: Task) -> Result:
 
 
 class Executor:
+    has_gpus = False  # whether its workers are on a cluster's GPUs
+
     @property
     def slots(self) -> int:
         """How many tasks run at a time."""

@@ -72,7 +72,8 @@ class RayEncoders(Executor):
         self._starting: dict[Any, _Encoder] = {}  # by the reference of its first answer
         self._idle: list[_Encoder] = []
         needs = _needs(gpus)[: gpus or most]
-        self._vacancy = Vacancy("a GPU" if needs[0] == _GPU else "CPUs for an encoder")
+        self.has_gpus = needs[0] == _GPU
+        self._vacancy = Vacancy("a GPU" if self.has_gpus else "CPUs for an encoder")
         for need in needs:
             self._start(need, deaths=0)
 

@@ -3,6 +3,7 @@
 import io
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,11 +12,57 @@ from roboshard.cli.progress import Progress
 from roboshard.config import settings
 from roboshard.errors import ConfigError
 from roboshard.format.layers import record_members
+from roboshard.format.manifest import Layer
 from roboshard.store import load_version
 from roboshard.store.episode_ranges import Ranges
-from roboshard.store.playback import RangeReader
+from roboshard.store.playback import Playback, RangeReader
+from roboshard.store.version import Version
+
+if TYPE_CHECKING:
+    import torch
 
 _CONTEXT = 512  # tokens, as Wan's pipeline pads them
+
+
+class LayerReader(RangeReader):
+    """One camera of a layer that has text, as Wan's trainers take it. By default it is the layer's first."""
+
+    def __init__(self, version: Version, layer: Layer, camera: str | None) -> None:
+        super().__init__(version, layer.shards)
+        names = [own.name for own in layer.cameras]
+        self._layer = layer
+        self._field = names.index(settings.choice(*names)("--camera", camera or names[0]))
+        self.camera = layer.cameras[self._field]
+        index = version.table(layer.index)
+        entries = index.span(0, len(index))
+        if absent := version.episodes["number"][entries["episode"][entries["length"][:, self._field] == 0]].tolist():
+            raise ConfigError(f"Episodes {Ranges.of(absent)} have no video of {self.camera.name}. Build without them.")
+
+    def latents(self, episode: Playback, step: int) -> "torch.Tensor":
+        """bfloat16 (C, T, h, w)."""
+        import torch
+
+        layer, camera = self._layer, self.camera
+        values = np.frombuffer(self.read(episode.record(layer, step), self._field), "<f2")
+        shape = (layer.channels, -1, camera.height // layer.shrink, camera.width // layer.shrink)
+        return torch.tensor(values.reshape(shape)).bfloat16()
+
+    def context(self, episode: Playback, step: int) -> "torch.Tensor":
+        """bfloat16 (1, 512, D)."""
+        import torch
+
+        assert self._layer.text
+        tokens = torch.tensor(episode.version.prompt_embedding(self._layer.text, episode.start + step))
+        return torch.nn.functional.pad(tokens, (0, 0, 0, _CONTEXT - len(tokens)))[None].bfloat16()
+
+
+def torch_bytes(record: object) -> bytes:
+    """Given a path, torch would write its name inside. Given a file, it would hide why a write failed."""
+    import torch
+
+    saved = io.BytesIO()
+    torch.save(record, saved)
+    return saved.getvalue()
 
 
 def export_wan(ref: object, folder: str | os.PathLike[str], camera: str | None = None) -> int:
@@ -29,40 +76,25 @@ def export_wan(ref: object, folder: str | os.PathLike[str], camera: str | None =
         raise ConfigError(
             f"wan-pth needs a version that was built with --latents episode and --text-encoder; {ref} was not."
         )
-    names = [own.name for own in layer.cameras]
-    field = names.index(settings.choice(*names)("--camera", camera or names[0]))
-    shape = (
-        layer.channels,
-        -1,
-        layer.cameras[field].height // layer.shrink,
-        layer.cameras[field].width // layer.shrink,
-    )
-    entries = version.table(layer.index).span(0, len(version.episodes))
-    if absent := version.episodes["number"][entries["length"][:, field] == 0].tolist():
-        raise ConfigError(f"Episodes {Ranges.of(absent)} have no video of {names[field]}. Build without them.")
-    with Progress("exporting", len(entries), "episodes") as progress, RangeReader(version, layer.shards) as reader:
-        for episode, entry in zip(version.episodes, entries, strict=True):
-            members = record_members(reader.read(entry, -2))
-            tokens = torch.tensor(version.prompt_embedding(layer.text, int(episode["start"])))
+    numbers = version.episodes["number"].tolist()
+    with LayerReader(version, layer, camera) as reader, Progress("exporting", len(numbers), "episodes") as progress:
+        for number in numbers:
+            episode = Playback.of(version, number)
+            members = record_members(reader.read(episode.record(layer, 0), -2))
             record = {
-                "latents": torch.tensor(np.frombuffer(reader.read(entry, field), "<f2").reshape(shape)).bfloat16(),
-                "prompt_emb": {
-                    "context": torch.nn.functional.pad(tokens, (0, 0, 0, _CONTEXT - len(tokens)))[None].bfloat16()
-                },
+                "latents": reader.latents(episode, 0),
+                "prompt_emb": {"context": reader.context(episode, 0)},
                 "cam_emb": {key: torch.tensor(members[key]) for key in version.manifest.calibration()},
                 "episode_info": {
-                    "episode_idx": int(episode["number"]),
+                    "episode_idx": number,
                     "total_frames": members["episode"]["length"],
                     "pose_extraction_method": f"{layer.pose_method}_end_effector",
                     "version": version.id,
                 },
             }
-            path = Path(folder, f"episode_{episode['number']:06d}", "encoded_video.pth")
+            path = Path(folder, f"episode_{number:06d}", "encoded_video.pth")
             remove_drafts(path.parent)
-            # Given a path, torch would write its name inside. Given a file, it would hide why a write failed.
-            saved = io.BytesIO()
-            torch.save(record, saved)
             with new_file(path) as draft:
-                draft.write_bytes(saved.getbuffer())
+                draft.write_bytes(torch_bytes(record))
             progress.advance(1)
-    return len(entries)
+    return len(numbers)

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -33,11 +33,12 @@ from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.scan import Kept
 from roboshard.pipeline.schema import Schema
 from roboshard.pipeline.sources.stored import StoredSource
-from roboshard.pipeline.spool import Parked
+from roboshard.pipeline.spool import Parked, Spool
 from roboshard.pipeline.write.sharding import Made, Sharder, Written, index_rows
 from roboshard.pipeline.write.writer import ShardTask
 from roboshard.store.objects import write_table
 from roboshard.store.receipts import Receipt
+from roboshard.store.storage import Storage
 from roboshard.store.version import Version
 from roboshard.transforms.geometry import Size
 
@@ -67,7 +68,7 @@ class LayerBuilder:
     channels: int
     shrink: int
     size: Size | Literal["native"]  # of the frames that are encoded
-    dtype: str | None  # that it must have, to match a layer that it joins
+    joins: Layer | None  # that of the version which is appended to
 
     @classmethod
     def open(cls, contexts: Sequence[Context], base: Version | None) -> "LayerBuilder":
@@ -86,10 +87,10 @@ class LayerBuilder:
             text_encoder and text_encoder.blob,
         ):
             raise ConfigError(f"The latents of {base} were made with another --vae or --text-encoder. Give the same.")
+        if joined and recipe.latent_dtype not in (None, joined.dtype):
+            raise ConfigError(f"The latents of {base} were made in {joined.dtype}. Leave out --latent-dtype.")
         size = recipe.latent_size or (_episode_size(contexts) if recipe.latents == "episode" else recipe.image_size)
-        return cls(
-            recipe, schema, vae, text_encoder, *models.latent_geometry(vae), size, joined.dtype if joined else None
-        )
+        return cls(recipe, schema, vae, text_encoder, *models.latent_geometry(vae), size, joined)
 
     @property
     def _stride(self) -> int | None:
@@ -103,18 +104,36 @@ class LayerBuilder:
         size = self.size
         if size == "native":
             raise ConfigError("With --image-size native, clips need a --latent-size.")
-        if size[0] % self.shrink or size[1] % self.shrink:  # the VAE would silently cut off the rest
-            raise ConfigError(
-                f"This VAE needs sides that are multiples of {self.shrink}, not {size}. Pass --latent-size."
-            )
+        self._check_size(size)
+        if frames.format.chunk % self._frame_step:
+            found = f"--latent-frame-step {self._frame_step} does not divide the chunk of {frames.format.chunk}"
+            raise ConfigError(f"{found}, so a clip would not end where its actions do.")
         cameras = tuple(Camera(name, key, *size) for name, key in self.schema.latent_cameras.items())
         format = replace(frames.format, cameras=cameras, native=False, codec="raw", depth=(), depth_units=())
         shards = pack_shards(frames.episodes, frames.splits, partial(self._records, format), self.recipe.shard_mb)
         return replace(frames, format=format, shards=shards, views=self.schema.places(self.schema.latent_cameras))
 
+    def _check_size(self, size: Size) -> None:
+        """Wan's transformer takes latents two by two. A layer that is joined has the size that it has."""
+        unit = self.shrink if self.joins else 2 * self.shrink
+        if size[0] % unit or size[1] % unit:
+            near = "x".join(str(max(unit, round(side / unit) * unit)) for side in size)
+            found = (
+                f"With this VAE, Wan's transformer needs sides that are multiples of {unit}, not {size[0]}x{size[1]}"
+            )
+            raise ConfigError(f"{found}. Pass --latent-size, such as {near}.")
+
+    @property
+    def _frame_step(self) -> int:
+        return self.recipe.latent_frame_step or 1
+
+    def _frames(self, chunk: int, episode: Kept) -> int:
+        """In each of an episode's records."""
+        return chunk // self._frame_step + 1 if self._stride else self._steps(episode)
+
     def _records(self, format: ShardFormat, episode: Kept) -> tuple[int, int]:
         """An episode's number of records, and a little more than the bytes of each."""
-        camera, steps = format.cameras[0], format.chunk + 1 if self._stride else self._steps(episode)
+        camera, steps = format.cameras[0], self._frames(format.chunk, episode)
         latents = (
             2 * self.channels * latent_count(steps) * (camera.height // self.shrink) * (camera.width // self.shrink)
         )
@@ -129,8 +148,8 @@ class LayerBuilder:
 
     def seconds(self, plan: Plan) -> float:
         """That one encoder on this machine would take, from a trial on one short video."""
-        camera, clip = plan.format.cameras[0], plan.format.chunk + 1
-        vae = models.Vae(self.vae, self.dtype or models.fastest_dtype(None), self.recipe.latent_tiling)
+        camera = plan.format.cameras[0]
+        vae = models.Vae(self.vae, self._dtype(on_cluster_gpus=False), self.recipe.latent_tiling)
         video = np.zeros((1, 5, camera.height, camera.width, 3), np.uint8)
         try:
             vae.encode(video[:, :1])  # which loads it
@@ -140,7 +159,7 @@ class LayerBuilder:
         finally:
             models.unload()
         frames = sum(
-            len(piece) * (4 * latent_count(clip if self._stride else self._steps(plan.episodes[piece.episode])) - 3)
+            len(piece) * (4 * latent_count(self._frames(plan.format.chunk, plan.episodes[piece.episode])) - 3)
             for shard in plan.shards
             for piece in shard.pieces
         )
@@ -153,15 +172,23 @@ class LayerBuilder:
             frames = sharder.write_frames(sharder.without(frames.plan, plan.faults))
         return replace(frames, latents=made, layers={str(self.recipe.latents): layer})
 
-    def _encode(self, sharder: Sharder, frames: Plan) -> tuple[Plan, list[Made], Layer]:
+    def _dtype(self, on_cluster_gpus: bool) -> str:
+        """A cluster's machines may differ, and more may join, so none of them is asked."""
+        if self.joins or self.recipe.latent_dtype:
+            return self.joins.dtype if self.joins else str(self.recipe.latent_dtype)
+        if self.recipe.ray:
+            return "bfloat16" if on_cluster_gpus else "float32"
+        return models.fastest_dtype()
+
+    def _encode(self, sharder: Sharder, frames: Plan) -> tuple[Plan, list[Made], Callable[[Storage], Layer]]:
         """The plan that comes back lacks any episode that could not be decoded."""
         with open_encoders(sharder.executor, self.recipe.gpus) as encoders, contextlib.ExitStack() as stack:
             stack.callback(models.unload)
-            ((_, fastest),) = encoders.run(models.fastest_dtype, [None])
-            dtype = self.dtype or fastest
+            dtype = self._dtype(encoders.has_gpus)
             sharder = replace(sharder, executor=encoders)
             plan, made = self._write_shards(sharder, self.plan(frames), dtype)
-            return plan, made, self._describe(sharder, plan, made, dtype)
+            embeddings = self._embed(sharder, self.text_encoder, plan, dtype) if self.text_encoder else []
+            return plan, made, partial(self._describe, sharder.spool, plan, made, dtype, embeddings)
 
     def _write_shards(self, sharder: Sharder, plan: Plan, dtype: str) -> tuple[Plan, list[Made]]:
         vae, stride = models.Vae(self.vae, dtype, self.recipe.latent_tiling), self._stride
@@ -177,7 +204,7 @@ class LayerBuilder:
                 stretches.append(part)
             source, format = plan.reading(shard.pieces[0].episode)
             common = (source, sharder.storage, format, shard.split, stretches, 1)
-            return LayerTask(*common, vae, stride, self.schema.pose_method, self.recipe.intrinsics)
+            return LayerTask(*common, vae, stride, self.schema.pose_method, self.recipe.intrinsics, self._frame_step)
 
         def check_room(todo: list[PlannedShard]) -> None:
             needed, storage = self.bytes(plan, todo), sharder.storage
@@ -192,12 +219,12 @@ class LayerBuilder:
             _log.info("The encoder ran for %.1f s of its workers' %.1f s.", busy, total)
         return plan, made
 
-    def _describe(self, sharder: Sharder, plan: Plan, made: list[Made], dtype: str) -> Layer:
+    def _describe(
+        self, spool: Spool, plan: Plan, made: list[Made], dtype: str, embeddings: list[Parked], storage: Storage
+    ) -> Layer:
         """Write the layer's tables."""
-        samples, rows = (
-            sum(entry.shard.samples for entry in made),
-            index_rows(plan, made, sharder.spool, len(plan.format.cameras) + 1),
-        )
+        samples = sum(entry.shard.samples for entry in made)
+        fields = len(plan.format.cameras) + 1
         return Layer(
             cameras=plan.format.cameras,
             channels=self.channels,
@@ -209,11 +236,12 @@ class LayerBuilder:
             dtype=dtype,
             tiling=(models.TILE, models.TILE_STRIDE) if self.recipe.latent_tiling else None,
             shards=tuple(entry.shard for entry in made),
-            index=write_table(sharder.storage, index_dtype(len(plan.format.cameras) + 1), (samples,), rows),
-            text=self._embed(sharder, self.text_encoder, plan, dtype) if self.text_encoder else None,
+            index=write_table(storage, index_dtype(fields), (samples,), index_rows(plan, made, spool, fields)),
+            text=self._write_embeddings(spool, embeddings, storage) if embeddings else None,
+            frame_step=self._frame_step,
         )
 
-    def _embed(self, sharder: Sharder, weights: Weights, plan: Plan, dtype: str) -> TextEmbeddings:
+    def _embed(self, sharder: Sharder, weights: Weights, plan: Plan, dtype: str) -> list[Parked]:
         texts = [self.recipe.prompt] if self.recipe.prompt else plan.instructions()
         groups = [texts[start : start + _TEXTS_IN_A_TASK] for start in range(0, len(texts), _TEXTS_IN_A_TASK)]
         keys = [hashlib.sha256(canonical_json(["text", 1, weights.blob, dtype, group])).hexdigest() for group in groups]
@@ -229,9 +257,11 @@ class LayerBuilder:
             receipt = Receipt(None, msgspec.msgpack.encode(list(map(npy.dumps, embeddings))), {})
             receipt.save(storage, keys[todo[number]])
             done[todo[number]] = park(receipt)
-        parked = [entry for place in sorted(done) for entry in done[place]]
+        return [entry for place in sorted(done) for entry in done[place]]
+
+    def _write_embeddings(self, spool: Spool, parked: list[Parked], storage: Storage) -> TextEmbeddings:
+        assert self.text_encoder
         starts: Array = np.cumsum([0, *(entry.shape[0] for entry in parked)])
         tokens = write_table(storage, np.dtype("<f2"), (int(starts[-1]), parked[0].shape[1]), map(spool.fetch, parked))
-        return TextEmbeddings(
-            weights.blob, self.recipe.prompt, tokens, write_table(storage, np.dtype("<i8"), starts.shape, [starts])
-        )
+        offsets = write_table(storage, np.dtype("<i8"), starts.shape, [starts])
+        return TextEmbeddings(self.text_encoder.blob, self.recipe.prompt, tokens, offsets)

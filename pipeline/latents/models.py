@@ -12,6 +12,7 @@ import torch
 
 from roboshard.errors import ConfigError
 from roboshard.format.npy import Array
+from roboshard.pipeline.latents.diffusers_keys import with_wans_names
 from roboshard.pipeline.latents.weights import Weights
 from roboshard.transforms.geometry import Pixels
 
@@ -24,10 +25,20 @@ def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def fastest_dtype(_: object = None) -> str:
-    """bfloat16 where this machine has instructions for it."""
+def _gpus_have_bfloat16() -> bool:
+    return all(torch.cuda.get_device_capability(number) >= (8, 0) for number in range(torch.cuda.device_count()))
+
+
+def _on_device(model: Any, dtype: str) -> Any:
+    if dtype == "bfloat16" and not _gpus_have_bfloat16():
+        raise ConfigError(f"A {torch.cuda.get_device_name()} has no bfloat16. Pass --latent-dtype float32.")
+    return model.to(device(), getattr(torch, dtype)).eval()
+
+
+def fastest_dtype() -> str:
+    """bfloat16 where this machine has instructions for it: on every GPU, or else on the CPU."""
     if torch.cuda.is_available():
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        return "bfloat16" if _gpus_have_bfloat16() else "float32"
     return "bfloat16" if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)() else "float32"
 
 
@@ -40,7 +51,8 @@ def _expecting(weights: Weights, what: str) -> Iterator[None]:
 
 
 def _vae_tensors(weights: Weights, check: bool) -> dict[str, torch.Tensor]:
-    return {name.removeprefix("model."): tensor for name, tensor in weights.tensors(check).items()}
+    tensors = weights.tensors(check)
+    return with_wans_names({name.removeprefix("vae.").removeprefix("model."): each for name, each in tensors.items()})
 
 
 def latent_geometry(weights: Weights) -> tuple[int, int]:
@@ -82,22 +94,37 @@ def _to_input(encoder: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch
     return (frames.to(weight.device).float() / 127.5 - 1).to(weight.dtype)
 
 
-@lru_cache(maxsize=1)
-def _load_vae(weights: Weights, dtype: str) -> Any:
+def _half_of_vae(weights: Weights, unused: str) -> Any:
+    """Without its "encoder" or its "decoder"."""
     from diffsynth.models import wan_video_vae as wan
 
     tensors = _vae_tensors(weights, check=True)
     with _expecting(weights, "a Wan 2.1 or 2.2 VAE"):
-        channels, width = len(tensors["conv2.weight"]), len(tensors["encoder.conv1.weight"])
+        channels = len(tensors["conv2.weight"])
+        sizes = {"dim": len(tensors["encoder.conv1.weight"]), "z_dim": channels}
+        if channels != 16 and unused == "encoder":
+            sizes["dec_dim"] = tensors["decoder.head.2.weight"].shape[1]
         with _without_initializing():
             vae = wan.WanVideoVAE() if channels == 16 else wan.WanVideoVAE38()
-            vae.model = type(vae.model)(dim=width, z_dim=channels)
-        vae.model.decoder = torch.nn.Identity()  # over half of the weights, and never run
-        vae.model.load_state_dict(
-            {name: t for name, t in tensors.items() if not name.startswith("decoder.")}, assign=True
-        )
+            vae.model = type(vae.model)(**sizes)
+        setattr(vae.model, unused, torch.nn.Identity())
+        vae.model.load_state_dict({name: t for name, t in tensors.items() if not name.startswith(unused)}, assign=True)
+    return vae
+
+
+@lru_cache(maxsize=1)
+def _load_vae(weights: Weights, dtype: str) -> Any:
+    vae = _half_of_vae(weights, unused="decoder")
     vae.model.encoder.register_forward_pre_hook(_to_input)
-    return vae.to(device(), getattr(torch, dtype)).eval()
+    return _on_device(vae, dtype)
+
+
+def decode(weights: Weights, latent: Array) -> Pixels:
+    """(C, 1 + n, h, w) to uint8 (1 + 4n, H, W, 3)."""
+    vae = _on_device(_half_of_vae(weights, unused="encoder"), "float32")
+    with torch.inference_mode():
+        video = vae.single_decode(torch.tensor(latent, dtype=torch.float32)[None], device())[0]
+        return np.asarray(((video.permute(1, 2, 3, 0) + 1) * 127.5).round().to("cpu", torch.uint8))
 
 
 def _without_initializing() -> Any:
@@ -129,7 +156,7 @@ def _load_text_encoder(weights: Weights, dtype: str) -> tuple[Any, Any]:
                 vocab=vocab, dim=dim, num_heads=heads, num_layers=layers, num_buckets=buckets, **sizes
             )
         model.load_state_dict(tensors, assign=True)
-    return tokenizer, model.to(device(), getattr(torch, dtype)).eval()
+    return tokenizer, _on_device(model, dtype)
 
 
 def embed(task: TextTask) -> list[Array]:

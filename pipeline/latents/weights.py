@@ -11,7 +11,11 @@ import torch
 from roboshard.errors import ConfigError, summary
 from roboshard.format.manifest import Blob
 
-VAE_FILES = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
+_DIFFUSERS = "diffusion_pytorch_model.safetensors"
+VAE_FILES = (
+    *("Wan2.1_VAE.pth", "Wan2.2_VAE.pth", f"vae/{_DIFFUSERS}", "Wan2.1_VAE.safetensors", "Wan2.2_VAE.safetensors"),
+    *("wan_2.1_vae.safetensors", "wan2.2_vae.safetensors"),
+)
 TEXT_FILES = ("models_t5_umt5-xxl-enc-bf16.pth",)
 _SAFE_TORCH = "2.10"  # torch compares its version as a version, and not as text
 TOKENIZER = "google/umt5-xxl"  # the folder in Wan's repositories
@@ -54,7 +58,8 @@ class Weights:
 
     def path(self) -> Path:
         place = _download(self.flag, self.name, self.files) if _is_hub_id(self.name) else Path(self.name)
-        for path in (place, *(place / file for file in self.files)):
+        in_vae_folder = [_DIFFUSERS] if place.name == "vae" else []  # anywhere else, that name is the transformer's
+        for path in (place, *(place / file for file in (*self.files, *in_vae_folder))):
             if path.is_file():
                 return path
         raise ConfigError(f"{self.flag}: {self.name} is not a file, and holds no {' or '.join(self.files)}.")

@@ -37,19 +37,20 @@ class LayerTask(ShardTask):
     stride: int | None  # None for whole episodes
     pose_method: str
     intrinsics: tuple[float, ...] | None
+    frame_step: int
 
     @property
     def key(self) -> str:
         settings = canonical_json(
             [self.vae.weights.blob, self.vae.dtype, self.vae.tiled, self.stride, self.pose_method, self.intrinsics]
         )
-        return hashlib.sha256(super().key.encode() + settings).hexdigest()
+        return hashlib.sha256(super().key.encode() + settings + b"%d" % self.frame_step).hexdigest()
 
     def starts(self, part: Stretch) -> range:
         return range(0, len(part.state), self.stride or len(part.state))
 
     def span(self, part: Stretch) -> int:
-        """The frames that one record stands for."""
+        """The steps that one record stands for."""
         return self.format.chunk + 1 if self.stride else len(part.state)
 
 
@@ -72,8 +73,9 @@ def _records(task: LayerTask, part: Stretch) -> Generator[_Record, None, None]:
         for start in starts:
             stop = min(start + span, count)
             window.extend(islice(frames, stop - seen))
-            seen, real = stop, list(window)[start - stop :]
-            shape = (len(task.format.cameras), 4 * latent_count(span) - 3, camera.height, camera.width, 3)
+            seen, real = stop, list(window)[start - stop :: task.frame_step]
+            times = latent_count(len(range(0, span, task.frame_step)))
+            shape = (len(task.format.cameras), 4 * times - 3, camera.height, camera.width, 3)
             videos = np.zeros(shape, np.uint8)
             for place in range(shape[1]):
                 for video, picture in zip(videos, real[min(place, len(real) - 1)], strict=True):

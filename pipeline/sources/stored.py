@@ -78,9 +78,8 @@ class StoredSource:
     def _poses(self, stored: Playback) -> Array:
         """(steps, 16), from the episode layer. Past its --max-frames the last one repeats."""
         layer = self.version.layer("episode")
-        row = int(self.version.episodes["number"].searchsorted(stored.number))
         with RangeReader(self.version, layer.shards) as reader:
-            data = reader.read(self.version.table(layer.index).span(row, row + 1)[0], len(layer.cameras))
+            data = reader.read(stored.record(layer, 0), len(layer.cameras))
         poses = record_members(data)["extrinsic"].reshape(-1, 16)
         return np.asarray(poses[np.minimum(np.arange(stored.length), len(poses) - 1)])
 

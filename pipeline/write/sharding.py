@@ -44,7 +44,7 @@ class Written:
     plan: Plan  # less the episodes that could not be decoded
     frames: list[Made]
     latents: list[Made] = field(default_factory=list)
-    layers: dict[str, Layer] = field(default_factory=dict)
+    layers: dict[str, Callable[[Storage], Layer]] = field(default_factory=dict)  # each writes its tables there
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,18 @@ from typing import Any
 import numpy as np
 
 from roboshard.format import npy
+from roboshard.format.manifest import Layer
 from roboshard.transforms.chunking import Ints, Mask
+
+
+def record_counts(lengths: Ints, stride: int | None) -> Ints:
+    """How many records a layer has for episodes of these lengths."""
+    return -(-lengths // stride) if stride else np.minimum(lengths, 1)
+
+
+def clip_frames(chunk: int, layer: Layer) -> int:
+    """In a clip, which spans its own step and a chunk's actions."""
+    return chunk // layer.frame_step + 1
 
 
 def latent_count(frames: int) -> int:

@@ -12,7 +12,7 @@ from roboshard.format.fields import Field, list_fields
 from roboshard.transforms.geometry import MAX_SIDE
 from roboshard.transforms.normalization import Statistics
 
-FORMAT = 2  # a version without depth has format 1, since it needs nothing newer
+FORMAT = 2  # a version has format 1 unless it has depth, or clips that skip frames
 MAX_BYTES = 256 << 20
 MAX_WIDTH = 4096  # dimensions of a state, action or extra column
 MAX_CHUNK = 1024
@@ -94,6 +94,7 @@ class Layer:
     shards: tuple[Shard, ...]
     index: Table
     text: TextEmbeddings | None
+    frame_step: Annotated[int, msgspec.Meta(ge=1)] = 1  # steps from one frame of a clip to the next
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,14 @@ class Manifest:
     depth: tuple[Camera, ...] = ()
 
     def to_bytes(self) -> bytes:
-        return canonical_json({key: value for key, value in vars(self).items() if value or key != "depth"})
+        """What format 2 added is left out where it is not used, so that those ids are format 1's."""
+        record = msgspec.to_builtins(self)
+        if not self.depth:
+            record.pop("depth", None)
+        for layer in record["layers"].values():
+            if layer.get("frame_step") == 1:
+                del layer["frame_step"]
+        return canonical_json(record)
 
     @property
     def fields(self) -> tuple[Field, ...]:

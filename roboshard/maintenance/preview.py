@@ -1,20 +1,16 @@
-"""`roboshard preview`: an episode as it lies in the shards, as a contact sheet or a video."""
+"""Drawing an episode as it lies in the shards, as a contact sheet or a video."""
 
-import argparse
 import colorsys
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from roboshard.atomic import new_file
-from roboshard.cli import Command, show
-from roboshard.config import settings
-from roboshard.errors import ConfigError
+from roboshard.format.manifest import Camera
 from roboshard.format.npy import Array
-from roboshard.store import load_version
 from roboshard.store.origins import Origins
 from roboshard.store.playback import Playback
 from roboshard.transforms.geometry import Pixels, centre
@@ -110,6 +106,27 @@ def contact_sheet(episode: Playback) -> Image.Image:
     return page
 
 
+def comparison_sheet(episode: Playback, steps: range, decoded: Mapping[Camera, Pixels]) -> Image.Image:
+    """For each camera its frames at these steps, as far as the version has them, and below those the decoded ones."""
+    side = 160
+    shown = np.unique(np.linspace(0, len(steps) - 1, _COLUMNS).round().astype(int)).tolist()
+    stored = [camera.name for camera in episode.version.manifest.cameras]
+    frames = list(episode.pictures([steps[place] for place in shown]))
+    rows: list[tuple[Camera, str, list[Pixels | None]]] = []
+    for camera, video in decoded.items():
+        if camera.name in stored:
+            rows.append((camera, camera.name, [pictures[stored.index(camera.name)] for pictures in frames]))
+        rows.append((camera, f"{camera.name}, decoded", [video[place] for place in shown]))
+    heights = [min(max(round(side * camera.height / camera.width), 8), 4 * side) for camera, _, _ in rows]
+    layout = _Page(episode, _COLUMNS * side, sum(heights) + _LINE * len(heights))
+    page = layout.draw(episode.instructions()[steps[0]], [steps[place] for place in shown])
+    for row, (_, name, pictures) in enumerate(rows):
+        for column, (place, picture) in enumerate(zip(shown, pictures, strict=True)):
+            label = f"{episode.first_frame + steps[place]}" + f"  {name}" * (column == 0)
+            layout.paste(page, picture, (column * side, sum(heights[:row]) + _LINE * row, side, heights[row]), label)
+    return page
+
+
 def write_video(episode: Playback, path: Path) -> None:
     from roboshard.video_file import VideoFile
 
@@ -124,26 +141,3 @@ def write_video(episode: Playback, path: Path) -> None:
                 label = f"{episode.first_frame + step}  {camera.name}"
                 layout.paste(page, picture, (sum(widths[:place]), 0, widths[place], side), label)
             video.add(centre(np.asarray(page), (page.height + 1 & ~1, page.width + 1 & ~1)))  # as most players need
-
-
-def _declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="REF")
-    parser.add_argument("--episode", metavar="N", help="default: the first")
-    parser.add_argument("--output", metavar="FILE", type=Path, help=".png, .jpg or .mp4; default: NAME-EPISODE.png")
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    version = load_version(arguments.ref)
-    number = settings.integer(0)("--episode", arguments.episode or version.episodes["number"][0])
-    episode, path = Playback.of(version, number), arguments.output or Path(f"{version.name}-{number}.png")
-    if path.suffix.lower() == ".mp4":
-        write_video(episode, path)
-    elif path.suffix.lower() in (".png", ".jpg", ".jpeg"):
-        with new_file(path) as draft:
-            contact_sheet(episode).save(draft)
-    else:
-        raise ConfigError(f"--output must end in .png, .jpg or .mp4, and is {path}.")
-    show(path)
-
-
-PREVIEW = Command("Draw an episode from the shards, with its instruction and action curves.", _declare, _run)

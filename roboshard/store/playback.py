@@ -13,7 +13,8 @@ from typing_extensions import Self
 from roboshard.errors import ConfigError, DamagedError
 from roboshard.format.codecs import DecodedJpeg, FrameCodec, open_codec
 from roboshard.format.fields import Field
-from roboshard.format.manifest import SPLITS, Shard
+from roboshard.format.layers import record_counts
+from roboshard.format.manifest import SPLITS, Layer, Shard
 from roboshard.format.npy import Array
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.version import Version
@@ -73,6 +74,13 @@ class Playback:
         """One for each step."""
         texts = self.version.instructions()
         return [texts[number] for number in self.track("instruction").tolist()]
+
+    def record(self, layer: Layer, step: int) -> Any:
+        """The row of a layer's index for the record that begins at this step."""
+        episodes = self.version.episodes
+        earlier = episodes["length"][episodes["start"] < self.start]
+        row = int(record_counts(earlier, layer.stride).sum()) + (step // layer.stride if layer.stride else 0)
+        return self.version.table(layer.index).span(row, row + 1)[0]
 
     def pictures(self, steps: Sequence[int]) -> Iterator[list[Pixels | None]]:
         """Each camera's (H, W, 3) at these steps, or None where its video was missing."""

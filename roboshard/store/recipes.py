@@ -19,7 +19,7 @@ LAYER_FLAGS: tuple[str, ...] = (
     "max_frames",
     "poses",
 )
-LAYER_FLAGS += ("intrinsics", "prompt", "no_frames")
+LAYER_FLAGS += ("latent_frame_step", "intrinsics", "prompt", "no_frames")
 
 
 def to_rebuild(version: Version) -> Flags:
@@ -53,6 +53,7 @@ def layer_flags(manifest: Manifest) -> Flags:
             "latent_size": f"{layer.cameras[0].height}x{layer.cameras[0].width}",
             "latent_cameras": [camera.name for camera in layer.cameras],
             "latent_stride": layer.stride,
+            "latent_frame_step": layer.frame_step if layer.frame_step > 1 else None,
             "latent_tiling": bool(layer.tiling),
             "max_frames": layer.max_frames,
             "poses": None if layer.pose_method in ("measured", NO_POSES) else layer.pose_method,

@@ -35,7 +35,7 @@ def weights(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_float32(monkeypatch):
     """So that the tolerance can be float16's, also on processors that have bfloat16."""
-    monkeypatch.setattr(models, "fastest_dtype", lambda _: "float32")
+    monkeypatch.setattr(models, "fastest_dtype", lambda: "float32")
 
 
 @pytest.fixture
@@ -205,7 +205,7 @@ def test_the_real_architecture_loads_as_diffsynth_loads_it(short, store, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "size", "tiling"), [("2.2", SIZE, False), ("2.1", (16, 448), True)])
+@pytest.mark.parametrize(("version", "size", "tiling"), [("2.2", (32, 32), False), ("2.1", (16, 448), True)])
 def test_wan_2_2_and_tiling(short, store, tmp_path, version, size, tiling):
     vae = wan.save_vae(tmp_path / "vae.pth", version=version)
     built = layered(
@@ -220,7 +220,7 @@ def test_wan_2_2_and_tiling(short, store, tmp_path, version, size, tiling):
 def test_bfloat16_is_close_and_recorded(short, store, weights, monkeypatch):
     options = {"latent_stride": 99, "chunk": 4, "cameras": "front"}
     exact = read_all(layered(short, store, weights, "clip", **options), layer="clip")["latent"]
-    monkeypatch.setattr(models, "fastest_dtype", lambda _: "bfloat16")
+    monkeypatch.setattr(models, "fastest_dtype", lambda: "bfloat16")
     built = layered(short, store, weights, "clip", **options)
     assert 0 < abs(read_all(built, layer="clip")["latent"] - exact).max() < 0.05
     assert load_version(built).manifest.layers["clip"].dtype == "bfloat16"
@@ -293,7 +293,7 @@ class NotATensor:
         ({"vae": "absent.pth"}, "is not a file"),
         ({"vae": "object.pth"}, "other than tensors"),
         ({"vae": "other.pth"}, "is not a Wan 2.1 or 2.2 VAE"),
-        ({"latent_size": "180x320"}, "multiples of 8"),
+        ({"latent_size": "180x320"}, "multiples of 16, not 180x320. Pass --latent-size, such as 176x320"),
         ({"max_frames": 3}, "--max-frames needs --latents episode"),
         ({"text_encoder": "other.pth"}, "needs its tokenizer"),
     ],

@@ -203,7 +203,7 @@ def test_words_keep_their_order_in_any_script():
 @pytest.mark.slow
 def test_flow_on_latents_observes_the_present_alone_and_learns_the_future(tmp_path, store):
     wan.save_vae(tmp_path / "Wan2.1_VAE.pth"), wan.save_text_encoder(tmp_path)
-    layer = {"latents": "clip", "vae": tmp_path, "text_encoder": tmp_path, "latent_size": "16x24", "no_frames": True}
+    layer = {"latents": "clip", "vae": tmp_path, "text_encoder": tmp_path, "latent_size": "16x32", "no_frames": True}
     built = build(Recording(tmp_path / "source", (7, 6, 2)), store, chunk=8, val_episodes=2, **layer)
     options = {"observe": "latents", "predict_latents": 1, "text_encoder": "stored", "steps": 40, "log_freq": 10}
     run = fit(built, tmp_path / "run", policy="flow", **QUICK | options).run
@@ -219,7 +219,7 @@ def test_flow_on_latents_observes_the_present_alone_and_learns_the_future(tmp_pa
     assert not torch.allclose(outputs(policy, batch | {"latent": scrambled(latent, ~is_future)})[1], actions)
     is_pad = batch["latent_is_pad"][:, None, None].expand(latent.shape[:4])
     torch.testing.assert_close(outputs(policy, batch | {"latent": scrambled(latent, is_pad)})[0], loss)
-    assert policy.predict_future(policy.prepare(batch)).shape == latent[:, :, :, 1:].shape == (12, 2, 16, 2, 2, 3)
+    assert policy.predict_future(policy.prepare(batch)).shape == latent[:, :, :, 1:].shape == (12, 2, 16, 2, 2, 4)
     seen = {"latent": latent[0, :, :, 0], "prompt_emb": batch["prompt_emb"][0], "state": batch["raw_state"][0]}
     assert np.isfinite(robot.chunk(seen)).sum() == 8 * 5
 

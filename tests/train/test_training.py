@@ -13,7 +13,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from roboshard import ConfigError, DamagedError
@@ -27,23 +26,9 @@ from roboshard.train.loop.plan import make_plan
 from roboshard.train.loop.trainer import Trainer
 from roboshard.train.runs.folder import Run
 from tests.support import ROOT, build, command, flip_byte, free_port, metrics, read_all
+from tests.train.runs import COUNTING, EXACT, RESTLESS, SMALL, flags, status, two_ranks, weights
 
 CPU = torch.device("cpu")
-SMALL = {"size": "tiny", "batch_size": 4, "steps": 6, "log_freq": 1, "eval_freq": 3, "num_workers": 1, "lr": 1e-3}
-RESTLESS, COUNTING = "tests.policies:Restless", "tests.policies:Counting"
-EXACT = ("step", "loss", "grad_norm", "lr", "val_loss", "val_action_error")
-
-
-def flags(**options):
-    return [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
-
-
-def weights(run, step):
-    return load_file(run / f"checkpoints/{step:08d}/model.safetensors")
-
-
-def status(run):
-    return json.loads((run / "status.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -115,12 +100,6 @@ def test_a_signal_saves_and_exits(arm, finished, tmp_path, monkeypatch, name):
     assert (status(tmp_path)["state"], Run(tmp_path).steps()) == ("stopped", [1])
     assert main(["train", "--resume", str(tmp_path)]) == 0
     assert metrics(tmp_path, *EXACT) == metrics(finished, *EXACT)
-
-
-def two_ranks(*arguments, **variables):
-    code = "import sys; from roboshard.train.loop.world import launch; sys.exit(launch(2, sys.argv[1:]))"
-    arguments = [sys.executable, "-c", code, "train", *map(str, arguments)]
-    return subprocess.run(arguments, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True, timeout=240)
 
 
 @pytest.mark.slow

@@ -13,8 +13,7 @@ from roboshard.train.console.folders import Folder
 from roboshard.train.console.guard import Refusal
 from roboshard.train.console.launch import ENDED, LAUNCH, Launch, last_launch
 from roboshard.train.runs.folder import Run, is_locked
-from roboshard.train.runs.metrics import read_metrics
-from roboshard.train.runs.records import RunRecord, Status, read_record
+from roboshard.train.runs.records import RunRecord, Status, read_metrics, read_record
 
 _TAIL = 64 << 10  # bytes of a log
 _POINTS = 400

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from roboshard.train.deploy.recording import Layout, Step, write_dataset
-from roboshard.train.tabletop import CAMERAS, FPS, MAX_STEPS, TabletopEnv
+from roboshard.train.tabletop import ACTION_NAMES, CAMERAS, FPS, MAX_STEPS, TabletopEnv
 
 
 def _play(env: TabletopEnv, seed: int) -> Iterator[Step]:
@@ -20,5 +20,5 @@ def _play(env: TabletopEnv, seed: int) -> Iterator[Step]:
 
 def record(root: Path, episodes: int, seed: int = 0) -> int:
     """Write episodes that start from the seeds `seed`, `seed + 1`, ..., and return the number of steps."""
-    env, layout = TabletopEnv(), Layout(CAMERAS, ["x", "y", "closed"], ["dx", "dy", "grip"], FPS)
+    env, layout = TabletopEnv(), Layout(CAMERAS, ["x", "y", "closed"], list(ACTION_NAMES), FPS)
     return write_dataset(root, layout, (_play(env, seed + episode) for episode in range(episodes)))

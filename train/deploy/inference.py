@@ -1,9 +1,10 @@
 """A trained policy on a robot: raw observations in, raw actions out."""
 
+import copy
 import math
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from roboshard.config import settings
 from roboshard.errors import ConfigError
 from roboshard.loaders import Preprocessor
 from roboshard.loaders.batching.delivery import parse_device
+from roboshard.loaders.batching.latents import stack_padded
 from roboshard.loaders.sampling.permutation import derive_key
 from roboshard.train.policies.base import Batch, Policy
 from roboshard.train.runs.checkpoints import Checkpoint
@@ -26,6 +28,7 @@ class Controller:
     """Call it with each observation of an episode for that step's action, and `reset` it between episodes.
 
     An observation has `images` (RGB uint8 (H, W, 3) of any size, by camera name), `state` and `instruction`.
+    If the policy saw earlier steps, a call remembers them, and `chunk` takes them as `history`, the oldest first.
     """
 
     def __init__(
@@ -40,8 +43,22 @@ class Controller:
         self._seed, self._predictions = seed, 0
         self._chunks: deque[Floats] = deque(maxlen=self.model.spec.chunk)  # the latest last
         self._queued: deque[Floats] = deque()
+        self._history: deque[Observation] = deque(maxlen=self.reach)
+
+    @property
+    def reach(self) -> int:
+        """How many earlier steps the policy also sees."""
+        offsets = [offset for window in self.preprocessor.windows.values() for offset in window]
+        return max(self.preprocessor.history, -min(offsets, default=0))
 
     def __call__(self, observation: Observation) -> Floats:
+        if not self.reach:
+            return self._act(observation)
+        action = self._act({"history": list(self._history), **observation})
+        self._history.append(copy.deepcopy({**observation, "action": action, "history": None}))
+        return action
+
+    def _act(self, observation: Observation) -> Floats:
         if self._ensemble is None:
             if not self._queued:
                 self._queued.extend(self.chunk(observation)[: self._action_steps])
@@ -53,16 +70,29 @@ class Controller:
         exponents = -self._ensemble * np.arange(count)
         return np.asarray(np.average(guesses, 0, np.exp(exponents - exponents.max())), np.float32)
 
-    @torch.inference_mode()
     def chunk(self, observation: Observation) -> Floats:
         """The raw actions (K, A) for this step and the next ones."""
-        predicted = self.model.predict(self.model.prepare(self._batch(observation)))[0]
-        return self.preprocessor.denormalize_action(predicted.float().cpu().numpy(), observation.get("state", ()))
+        return self.chunks([observation])[0]
 
-    def _batch(self, observation: Observation) -> Batch:
-        self._predictions += 1
-        sample = self.sample(observation) | {"seed": derive_key(self._seed, self._predictions) >> 1}
-        return {k: [v] if isinstance(v, str) else torch.tensor(v, device=self._device)[None] for k, v in sample.items()}
+    @torch.inference_mode()
+    def chunks(self, observations: Sequence[Observation]) -> list[Floats]:
+        """The same for several observations at once."""
+        predicted = self.model.predict(self.model.prepare(self._batch(observations))).float().cpu().numpy()
+        states = (observation.get("state", ()) for observation in observations)
+        return list(map(self.preprocessor.denormalize_action, predicted, states))
+
+    def _batch(self, observations: Sequence[Observation]) -> Batch:
+        samples = []
+        for observation in observations:
+            samples.append(self.sample(observation) | {"seed": derive_key(self._seed, self._predictions + 1) >> 1})
+            self._predictions += 1
+        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        texts = {"instruction": columns.pop("instruction")}
+        arrays = {key: stack_padded(key, list(map(np.asarray, values))) for key, values in columns.items()}
+        return texts | {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
+
+    def _tracks(self, step: Observation) -> dict[str, Any]:
+        return {name: step[name] for name in ("action", *self.preprocessor.track_widths) if name in step}
 
     def sample(self, observation: Observation) -> dict[str, Any]:
         """An observation as the policy was trained on it, in NumPy."""
@@ -78,7 +108,12 @@ class Controller:
         if not isinstance(observation, Mapping) or any(key not in observation for key in needed):
             found = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
             raise ConfigError(f"This policy's observations are dictionaries with {needed}, and it was given {found}.")
-        sample = self.preprocessor(observation.get("images", {}), observation.get("state", ()))
+        history = observation.get("history")
+        earlier = history and [(step.get("images", {}), step.get("state", ()), self._tracks(step)) for step in history]
+        present = {
+            name: values for name, values in self._tracks(observation).items() if name not in ("action", "reward")
+        }
+        sample = self.preprocessor(observation.get("images", {}), observation.get("state", ()), earlier, present)
         if not np.isfinite(sample["raw_state"]).all():
             raise ConfigError(f"The state is not finite: {observation['state']}.")
         if needs["prompt_emb"]:

@@ -1,7 +1,8 @@
 """One optimizer step after another, without ever leaving the GPU idle to look at a result.
 
 Python queues a step, and only then reads the figures of the step before. So the check for a loss that is not finite is
-made on the device, where it turns that update and every later one into nothing.
+made on the device, where it turns that update and every later one into nothing. A rank whose data has failed does the
+same: it goes through the step on its last batch, so that the others do not wait for it.
 """
 
 import contextlib
@@ -21,7 +22,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from roboshard.errors import RoboshardError
 from roboshard.loaders.sampling.permutation import derive_key
+from roboshard.train.loop.average import Average
 from roboshard.train.loop.config import TrainConfig
+from roboshard.train.loop.data import DataError
 from roboshard.train.loop.timeline import Mark
 from roboshard.train.loop.world import World
 from roboshard.train.policies import BUILT_IN
@@ -63,7 +66,7 @@ class _Queued:
     number: int
     passes: list[_Pass]
     names: list[str]  # of its figures
-    totals: Tensor  # on the CPU once `done`: the sums over all ranks of each figure and of the stops, then `diverged`
+    totals: Tensor  # on the CPU once `done`: all ranks' sums of each figure, of stops and of failures; `diverged`
     done: Mark
 
 
@@ -118,6 +121,9 @@ class Learner:
         # A fused optimizer changes nothing while this is 1. It is how GradScaler skips a step without waiting.
         self._diverged = torch.zeros((), device=world.device)
         self.optimizer.found_inf = self._diverged  # type: ignore[attr-defined]
+        self.average = Average(policy, config.ema) if config.ema else None
+        self._last_batch: Batch | None = None
+        self._failure: str | None = None  # of this rank's data
         self._queued: deque[_Queued] = deque()
         self._parallel = _data_parallel(policy, config.policy in BUILT_IN) if world.size > 1 else None
         self._forward: Callable[[Batch], Losses] = self._parallel or policy
@@ -125,7 +131,11 @@ class Learner:
             self._forward = torch.compile(self._forward)
 
     def take_step(self, batches: Iterator[Batch], asked_to_stop: Callable[[], bool]) -> None:
-        """Queue one update of the weights. Raises DivergedError if the one before was not finite."""
+        """Queue one update of the weights.
+
+        Raises DivergedError if the one before was not finite, or DataError if a rank had no batch for it or for this
+        one. `step` is then the last that changed the weights.
+        """
         config, start = self._config, time.perf_counter()
         # Dropout and a user's own draws start anew at each step, so the step number is all of their state.
         seed_everything(self._world.device, config.seed, self.step, self._world.rank)
@@ -157,11 +167,23 @@ class Learner:
             "data_wait": waited / seconds,
         }
 
+    def _next(self, batches: Iterator[Batch]) -> Batch:
+        if self._world.size == 1:
+            return next(batches)
+        try:
+            self._last_batch = self._last_batch if self._failure else next(batches)
+        except DataError as error:
+            if self._last_batch is None:
+                raise RoboshardError(str(error)) from None  # with nothing to save
+            self._failure = str(error)
+        assert self._last_batch
+        return self._last_batch
+
     def _pass(self, batches: Iterator[Batch], last: bool) -> _Pass:
         """Add a batch's gradients. The ranks exchange theirs after a step's last batch."""
         config, device = self._config, self._world.device
         asked = Mark(device)
-        batch = next(batches)
+        batch = self._next(batches)
         received = Mark(device)
         with self._parallel.no_sync() if self._parallel and not last else contextlib.nullcontext():
             with self._world.autocast():
@@ -179,21 +201,27 @@ class Learner:
         figures = {name: torch.cat([each.losses[name] for each in passes]).float().mean() for name in passes[0].losses}
         figures["grad_norm"] = norm
         names = list(figures)
-        totals = self._world.add_up(torch.stack([*figures.values(), norm.new_full((), stop)]))
+        flags = (norm.new_full((), stop), norm.new_full((), self._failure is not None))
+        totals = self._world.add_up(torch.stack([*figures.values(), *flags]))
         is_finite = (totals[names.index("loss")] + totals[names.index("grad_norm")]).isfinite()
-        self._diverged.masked_fill_(~is_finite, 1)
+        self._diverged.masked_fill_(~is_finite | (totals[-1] > 0), 1)
         self.optimizer.param_groups[0]["lr"] = learning_rate(self._config, self.step)
         self.optimizer.step()
+        if self.average:
+            self.average.update(self.step, self._diverged)
         on_cpu = torch.cat([totals, self._diverged[None]]).to("cpu", non_blocking=True)
         return _Queued(self.step, passes, names, on_cpu, Mark(self._world.device))
 
     def _read(self, step: _Queued) -> None:
         config, window = self._config, self.window
         step.done.wait()
-        *totals, stops, diverged = step.totals.tolist()
+        *totals, stops, failures, diverged = step.totals.tolist()
         figures = {name: total / self._world.size for name, total in zip(step.names, totals, strict=True)}
         if diverged:
             self.step = step.number - 1
+            self._queued.clear()
+            if failures:
+                raise DataError(self._world.first(self._failure))
             raise self._explain(step, "gradient" if math.isfinite(figures["loss"]) else "loss")
         self.stopping |= stops > 0
         for name, value in figures.items():

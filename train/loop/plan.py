@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 from roboshard.config import settings
@@ -12,8 +13,10 @@ from roboshard.store import load_version
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.marks import Marks
 from roboshard.store.version import Version
+from roboshard.train.loop import loader_options
 from roboshard.train.loop.config import TrainConfig
-from roboshard.train.runs.folder import Run, Start, resuming
+from roboshard.train.runs.folder import Run, Start, find_checkpoint, resuming
+from roboshard.train.runs.records import read_record
 from roboshard.yaml_file import read_flags
 
 
@@ -21,6 +24,13 @@ from roboshard.yaml_file import read_flags
 class Plan(Start):
     refs: tuple[str, ...]  # STORE@ID
     config: TrainConfig
+
+    def continued(self) -> "Plan":
+        """For another attempt at it: from the last checkpoint that earlier ones saved."""
+        if not self.run.config.exists():
+            return self
+        last = max(self.run.steps(), default=0)
+        return replace(self, origin=self.run, step=last, again=True) if last else replace(self, again=True)
 
 
 def count_samples(version: Version, split: str) -> int:
@@ -48,7 +58,7 @@ def _check_marks(version: Version) -> None:
 
 def make_plan(given: Mapping[str, Any]) -> Plan:
     """`given` has `refs`, `output`, `resume`, `config` and the settings. None stands for not given."""
-    known = ["refs", "output", "resume", *settings.keys(TrainConfig)]
+    known = ["refs", "output", "resume", *settings.keys(TrainConfig), *loader_options.KEYS]
     settings.refuse_unknown("training setting", given, [*known, "config"])
     options = read_flags(given["config"], known) if given.get("config") else {}
     options |= {key: value for key, value in given.items() if value is not None and key != "config"}
@@ -59,11 +69,46 @@ def make_plan(given: Mapping[str, Any]) -> Plan:
     output = output and settings.text("--output", output)
     plan = _resumed(refs, output, settings.text("--resume", resume), options) if resume else _new(refs, output, options)
     plan.check_output()
+    if cache_dir := plan.config.cache_dir:  # Ray's workers have another current folder
+        plan = replace(plan, config=replace(plan.config, cache_dir=os.path.abspath(os.path.expanduser(cache_dir))))
     return plan
 
 
+@dataclass(frozen=True)
+class _Shaped:
+    """What checkpoint.json says of a policy, read without torch."""
+
+    spec: dict[str, Any] | None = None
+
+
+def _from_init(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With the checkpoint of --init pinned, and its model wherever the options name no other."""
+    folder = find_checkpoint(settings.text("--init", options["init"])).absolute()
+    spec = read_record(folder / "checkpoint.json", _Shaped).spec
+    if spec is None:
+        raise ConfigError(f"--init: {folder} is of a PPO run without --init, and no robot's policy.")
+    model = {key: spec[key] for key in ("policy", "size", "text_encoder", "observe", "predict_latents", "chunk")}
+    if model["text_encoder"] == "none":  # the new data may have instructions that differ
+        del model["text_encoder"]
+    return model | dict(options) | {"init": str(folder)}
+
+
+def _by_pinned_refs(value: Any, pinned: Mapping[str, str]) -> Any:
+    """The loader will know each dataset by its pinned reference, and not by the one that was given."""
+    if not isinstance(value, Mapping):
+        return value
+    return {pinned.get(key, key): _by_pinned_refs(own, pinned) for key, own in value.items()}
+
+
 def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
-    config = TrainConfig.parse(options)
+    config = TrainConfig.parse(_from_init(options) if options.get("init") else options)
+    unused = [key for key in loader_options.FOR_OWN_POLICIES if key in config.loader]
+    if unused and config.policy in ("act", "flow"):
+        raise ConfigError(
+            f"{config.policy} would not look at what {settings.flag(unused[0])} adds. It is for your own."
+        )
+    if config.wandb and not find_spec("wandb"):
+        raise ConfigError("--wandb needs the extra of that name: from a checkout, `pip install '.[wandb]'`.")
     if not refs or not output:
         raise ConfigError("Give a REF and --output DIR, or --resume RUN.")
     versions = _open(refs)
@@ -78,15 +123,16 @@ def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
         for key, name in files
         if name not in (None, "none", "words", "stored") and os.path.exists(name)
     }
-    if isinstance(config.cameras, Mapping):  # the loader will know each dataset by its pinned reference
-        pinned = dict(
-            zip(map(str, refs if isinstance(refs, list | tuple) else [refs]), map(str, versions), strict=True)
-        )
-        slots = {
-            slot: {pinned.get(key, key): own for key, own in names.items()} if isinstance(names, Mapping) else names
-            for slot, names in config.cameras.items()
-        }
-        config = replace(config, cameras=slots)
+    given = map(str, refs if isinstance(refs, list | tuple) else [refs])
+    pinned = dict(zip(given, map(str, versions), strict=True))
+    slots = config.cameras
+    if isinstance(slots, Mapping):
+        slots = {slot: _by_pinned_refs(names, pinned) for slot, names in slots.items()}
+    loader = {key: _by_pinned_refs(value, pinned) for key, value in config.loader.items()}
+    if loader.get("statistics", "pooled").lower() != "pooled":
+        loader["statistics"] = str(load_version(loader["statistics"]))
+    by_dataset = {key: _by_pinned_refs(getattr(config, key), pinned) for key in ("relative", "action_kind")}
+    config = replace(config, cameras=slots, loader=loader, **by_dataset)
     is_local = all(version.storage.is_local for version in versions)
     order = config.order or ("global" if is_local else "interleaved")
     config = replace(config, weights=weights, order=order, job_name=config.job_name or config.policy, **absolute)
@@ -97,6 +143,8 @@ def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, A
     start, record = resuming(resume, output)
     if record.command == "ppo":
         raise ConfigError(f"{resume} is a PPO run. Go on with `roboshard ppo --resume`.")
+    if options.get("init") and record.settings.get("init"):  # a requeued job has all the first one's flags
+        options = {key: value for key, value in options.items() if key != "init"}
     config = TrainConfig.parse({"order": "global"} | record.settings).resumed(options)
     pinned = [ref.rpartition("@")[2] for ref in record.refs]
     versions = _open(refs or record.refs)

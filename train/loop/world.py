@@ -37,6 +37,13 @@ class World:
         """The sums over all ranks. This waits for them, and for the GPU."""
         return self.add_up(values.to(self.device)).tolist()
 
+    def first(self, message: str | None) -> str | None:
+        """That of the first rank that has one. Every rank must ask."""
+        messages = [message] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(messages, message)
+        return next(filter(None, messages), None)
+
     def wait(self) -> None:
         self.total(torch.zeros(1))
 

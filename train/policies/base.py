@@ -1,7 +1,7 @@
 """What the trainer needs of a policy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
@@ -26,6 +26,8 @@ class PolicySpec:
     latent_shape: tuple[int, int, int, int, int] | None = None  # cameras, C, T, h, w
     observe: Literal["pixels", "latents"] = "pixels"
     predict_latents: float = 0.0  # the weight of that loss
+    history: int = 0  # earlier steps in a batch
+    windows: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the offsets of each key's window
 
 
 class Policy(nn.Module):

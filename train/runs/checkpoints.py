@@ -21,6 +21,7 @@ from roboshard.train.policies.base import Policy, PolicySpec
 from roboshard.train.runs.records import read_record, write_record
 
 _WEIGHTS, _OPTIMIZER = "model.safetensors", "optimizer.safetensors"
+_AVERAGE = "ema.safetensors"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class CheckpointRecord:
     sha256: dict[str, str] = field(default_factory=dict)  # of the checkpoint's other files
 
     # After imitation:
+    strides: list[int] = field(default_factory=list)  # of each dataset
     loader: dict[str, Any] = field(default_factory=dict)  # its state
     random: dict[str, int] = field(default_factory=dict)  # the seed, and how many samples have drawn noise from it
     window: dict[str, Any] = field(default_factory=dict)  # the sums for the next line of metrics
@@ -71,7 +73,9 @@ def save(
     optimizer: Optimizer,
     preprocessors: Sequence[Preprocessor],
     record: CheckpointRecord,
+    average: Mapping[str, Tensor] | None = None,
 ) -> None:
+    """`average` is a moving average of the model's weights, if there is one."""
     moments = {
         f"{name}/{key}": value
         for name, parameter in model.named_parameters()
@@ -80,6 +84,8 @@ def save(
     with new_folder(folder) as draft:
         save_tensors(model.state_dict(), draft / _WEIGHTS)
         save_tensors(moments, draft / _OPTIMIZER)
+        if average:
+            save_tensors(average, draft / _AVERAGE)
         for place, preprocessor in enumerate(preprocessors):
             preprocessor.save(draft / _preprocessor_name(place))
         hashes = {path.name: _sha256(path) for path in sorted(draft.iterdir())}
@@ -106,17 +112,31 @@ class Checkpoint:
             raise DamagedError(f"{path} is missing or damaged. RUN@STEP names another checkpoint.")
         return path
 
-    def policy(self) -> Policy:
+    def average(self) -> dict[str, Tensor]:
+        """The weights of --ema, or none."""
+        return load_file(self._checked(_AVERAGE)) if _AVERAGE in self.record.sha256 else {}
+
+    def weights(self, averaged: bool = True) -> dict[str, Tensor]:
+        """The policy's: by default those that are deployed."""
+        prefix, saved = self.record.prefix, load_file(self._checked(_WEIGHTS))
+        own = {name.removeprefix(prefix): weight for name, weight in saved.items() if name.startswith(prefix)}
+        return own | self.average() if averaged else own
+
+    def policy(self, averaged: bool = True) -> Policy:
         with torch.random.fork_rng(devices=[]):
             policy = find_policy(self.spec.policy)(self.spec)
-        self.load_weights(policy, self.record.prefix)
+        self._load(policy, self.weights(averaged=False))
+        for name, weight in (self.average() if averaged else {}).items():  # by parameter, which tied names share
+            policy.get_parameter(name).detach().copy_(weight)
         return policy
 
-    def load_weights(self, model: nn.Module, prefix: str = "") -> None:
-        """Those whose names start with `prefix`, without it."""
-        weights = load_file(self._checked(_WEIGHTS))
+    def load_weights(self, model: nn.Module) -> None:
+        """All that were saved, into a model of the kind that was trained."""
+        self._load(model, load_file(self._checked(_WEIGHTS)))
+
+    def _load(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         try:
-            model.load_state_dict({k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)})
+            model.load_state_dict(weights)
         except RuntimeError as error:
             found = f"The weights in {self.folder} do not fit {type(model).__name__}"
             raise ConfigError(f"{found}: {summary(error)}") from None

@@ -6,14 +6,16 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from roboshard.errors import ConfigError, suggest
+from roboshard.atomic import remove_folder
+from roboshard.disk import writing_to
+from roboshard.errors import ConfigError, DiskError, suggest
 from roboshard.store.storage import refuse_secrets
-from roboshard.train.runs.records import RunRecord, Status, read_record, write_record
+from roboshard.train.runs.records import RunRecord, Status, read_metrics, read_record, record_text, write_record
 
 
 def take_lock(file: IO[Any]) -> bool:
@@ -39,6 +41,11 @@ def is_locked(path: Path) -> bool:
     return False
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by whatever must be written."""
+
+
 class Run:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         refuse_secrets(os.fspath(folder))
@@ -60,10 +67,24 @@ class Run:
         names = (path.name for path in (self.folder / "checkpoints").glob("*"))
         return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{8,10}", name))
 
+    def best(self, steps: Iterable[int]) -> int | None:
+        """Of these, the one whose validation had the least error in its actions, if any has one."""
+        errors = {row["step"]: row.get("val_action_error") for row in read_metrics(self.metrics)}
+        judged = [(error, -step) for step in steps if isinstance(error := errors.get(step), int | float)]
+        return -min(judged)[1] if judged else None
+
+    def prune(self, keep_last: int) -> None:
+        """Delete all but the last so many checkpoints, and the best."""
+        steps = self.steps()
+        for step in set(steps[:-keep_last]) - {self.best(steps)}:
+            remove_folder(self.checkpoint(step))
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Be the only writer. The lock ends with the process, however that ends."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with writing_to(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock.touch()
         with open(self.lock, "a") as lock:
             if not is_locked(self.lock):  # so it is left from an earlier run
                 self.stop_request.unlink(missing_ok=True)
@@ -74,17 +95,27 @@ class Run:
 
     @contextlib.contextmanager
     def _logged(self) -> Iterator[None]:
-        logger, handler = logging.getLogger("roboshard"), logging.FileHandler(self.log, encoding="utf-8")
+        logger, handler = logging.getLogger("roboshard"), _LogFile(self.log, encoding="utf-8")
         if not os.path.samestat(self.log.stat(), os.fstat(2)):  # the console sends all output there itself
             logger.addHandler(handler)
         try:
             yield
         finally:
             logger.removeHandler(handler)
-            handler.close()
+            with contextlib.suppress(OSError):
+                handler.close()
 
     def report(self, status: Status) -> None:
-        write_record(self.status, replace(status, time=round(time.time())))
+        status = replace(status, time=round(time.time()))
+        try:
+            write_record(self.status, status)
+        except DiskError:
+            if not self.status.exists():
+                raise
+            # The file's own block is the one place on a full disk that is sure to be there.
+            with writing_to(self.folder), self.status.open("r+") as file:
+                file.write(record_text(replace(status, error=status.error and status.error[:500])))
+                file.truncate()
 
 
 @dataclass(frozen=True)
@@ -115,13 +146,17 @@ class Start:
 def find_run(reference: str | os.PathLike[str]) -> tuple[Run, int | None]:
     """RUN[@STEP], with its latest step by default, or None before its first checkpoint."""
     name = os.fspath(reference)
-    match = None if os.path.isdir(name) else re.fullmatch(r"(.+)@([0-9]{1,10}|latest)", name, re.DOTALL)
+    match = None if os.path.isdir(name) else re.fullmatch(r"(.+)@([0-9]{1,10}|latest|best)", name, re.DOTALL)
     run = Run(match[1] if match else name)
     if not run.config.is_file():
         raise ConfigError(f"There is no run at {run.folder}: it has no config.json.")
     steps = run.steps()
     if not match or match[2] == "latest":
         return run, max(steps, default=None)
+    if match[2] == "best":
+        if (best := run.best(steps)) is None:
+            raise ConfigError(f"No checkpoint of {run.folder} is of a step with a validation, so none is the best.")
+        return run, best
     if int(match[2]) not in steps:
         raise ConfigError(f"{run.folder} has no checkpoint at step {match[2]}. {suggest('', map(str, steps))}")
     return run, int(match[2])

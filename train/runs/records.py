@@ -1,6 +1,7 @@
 """The JSON files of a run. Each has its format's number, and one of format 1 is migrated as it is read."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -38,10 +39,26 @@ class Status:
     error: str | None = None
 
 
+def record_text(record: object) -> str:
+    return json.dumps({"format": FORMAT, **msgspec.to_builtins(record)}, indent=1) + "\n"
+
+
 def write_record(path: Path, record: object) -> None:
-    text = json.dumps({"format": FORMAT, **msgspec.to_builtins(record)}, indent=1)
     with new_file(path) as draft:
-        draft.write_text(text + "\n")
+        draft.write_text(record_text(record))
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Each whole line. A killed run may have left half of its last."""
+    if path.is_file():
+        with open(path, "rb") as lines:
+            for line in lines:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(row, dict) and isinstance(row.get("step"), int):
+                    yield row
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:

@@ -20,12 +20,12 @@ def session(start: Start, record: RunRecord, reached: Callable[[], int], steps: 
     with run.held():
         start.check_output()
         remove_drafts(run.folder / "checkpoints")
-        run.report(Status("running", host=platform.node(), pid=os.getpid()))
         origin = f"{start.origin.folder}@{start.step}" if start.origin and start.step else None
         origin = read_record(run.config, RunRecord).resumed_from if start.again else origin
         write_record(run.config, replace(record, resumed_from=origin))
+        run.report(Status("running", host=platform.node(), pid=os.getpid()))
         try:
-            with contextlib.closing(Metrics(run, start.origin, start.step)) as metrics:
+            with contextlib.closing(Metrics(start, record)) as metrics:
                 yield metrics
         except BaseException as error:
             run.report(Status("failed", step=reached(), error=str(error) or type(error).__name__))
