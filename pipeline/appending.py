@@ -48,7 +48,7 @@ class Append(Destination):
         ):
             raise camera_mismatch((str(self.base), wanted), (location, [camera.name for camera in cameras]))
         # A version that was built from another records its tracks as the columns, and not the recording's.
-        is_derived = manifest.source_format.endswith(" shards") and not source.format.endswith(" shards")
+        is_derived = manifest.is_derived and not source.format.endswith(" shards")
         recorded = self._recording_flags if is_derived else manifest.recipe
         extra = tuple(name for name in manifest.tracks if name in source.columns and name not in TRACKS)
         inherited: dict[str, Any] = {"extra": recipe.extra or extra}

@@ -130,6 +130,11 @@ class Manifest:
         return canonical_json(record)
 
     @property
+    def is_derived(self) -> bool:
+        """Whether it was built from another version's shards."""
+        return self.source_format.endswith(" shards")
+
+    @property
     def fields(self) -> tuple[Field, ...]:
         return list_fields(self.cameras, self.depth, self.codec)
 

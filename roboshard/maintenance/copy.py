@@ -28,11 +28,13 @@ def _transfer(source: Storage, target: Storage, path: str, blob: Blob) -> None:
 
 def _copy_marks(version: Version, target: Storage) -> None:
     """Or an episode that was held out here could be trained on there."""
-    theirs, before = Marks.of_version(version), Marks.load(target, migrate=True)
+    theirs, before = Marks.beside(version), Marks.load(target, migrate=True)
     marks, own = before, before.on(version).episodes
     for kind in KINDS:
-        if new := set(theirs.numbers(kind).tolist()) - own.keys():
+        if new := set(theirs.on(version).numbers(kind).tolist()) - own.keys():
             marks = marks.marking(version, new, kind)
+    if corrections := theirs.corrections_on(version):
+        marks = marks.correcting(version, corrections | before.corrections_on(version))
     if marks != before:
         marks.save(target)
 

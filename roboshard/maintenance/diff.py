@@ -19,6 +19,11 @@ from roboshard.store.version import Version
 Changes = dict[str, tuple[Any, Any]]  # before and after
 
 _SHOWN = 12  # lines of statistics, and of corrections
+# How a source was read. A version that is built from another has these for reading that one, whatever its data is.
+_OF_READING = (
+    *("state", "action", "instruction", "bgr", "upside_down", "transforms", "inherited", "depth_units"),
+    *("allow_missing_video", "skipped", "appends"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
 
 def _recipe(version: Version) -> dict[str, Any]:
     manifest = version.manifest
-    stated = {"source_format": manifest.source_format, "fps": manifest.fps, "skipped": manifest.exclusions}
+    source_format = manifest.source_format.removesuffix(" shards")
+    stated = {"source_format": source_format, "fps": manifest.fps, "skipped": manifest.exclusions}
     layers = {
         f"{name}.{key}": value
         for name, layer in manifest.layers.items()
@@ -77,7 +83,16 @@ def _recipe(version: Version) -> dict[str, Any]:
     own = {key: value for key, value in manifest.recipe.items() if key not in ("originals", "edits", "appended")}
     edited = sorted(edit["episode"] for recipe in manifest.recipes() for edit in recipe.get("edits", ()))
     stated |= {"edits": str(Ranges.of(edited)) or None, "appends": len(manifest.recipes()) - 1}
+    sizes = sorted({f"{camera.height}x{camera.width}" for camera in manifest.cameras})
+    stated["image_size"] = ", ".join(sizes) or None  # the same size can be asked for as "native"
     return dict(msgspec.to_builtins(own | stated | layers))
+
+
+def _recipe_changes(before: Version, after: Version) -> Changes:
+    changes = _changes(_recipe(before), _recipe(after))
+    if before.manifest.is_derived == after.manifest.is_derived:
+        return changes
+    return {key: sides for key, sides in changes.items() if key not in _OF_READING}
 
 
 def _statistics(version: Version) -> dict[str, Any]:
@@ -131,7 +146,7 @@ def compare(before: Version, after: Version) -> Difference:
         np.delete(old["number"], in_old).tolist(),
         {part: sorted(numbers) for part, numbers in changed.items()},
         dict(sorted(corrected.items())),
-        _changes(_recipe(before), _recipe(after)),
+        _recipe_changes(before, after),
         _changes(_statistics(before), _statistics(after)),
         shared,
         *(sum(blob.size for blob in files.values()) - shared for files in (had, has)),

@@ -86,7 +86,7 @@ def _shaded(depth: Array) -> Pixels:
     return np.asarray(Image.merge("HSV", [Image.fromarray(each.astype(np.uint8)) for each in channels]).convert("RGB"))
 
 
-def _pictures(episode: Playback, steps: Sequence[int]) -> Iterator[list[Pixels | None]]:
+def drawn_fields(episode: Playback, steps: Sequence[int]) -> Iterator[list[Pixels | None]]:
     """Every field as RGB."""
     for arrays in episode.fields(steps, range(len(episode.version.manifest.fields))):
         yield [_shaded(array) if array is not None and array.ndim == 2 else array for array in arrays]
@@ -99,7 +99,7 @@ def contact_sheet(episode: Playback) -> Image.Image:
     heights = [min(max(round(side * camera.height / camera.width), 8), 4 * side) for camera in cameras]
     layout = _Page(episode, _COLUMNS * side, sum(heights) + _LINE * len(heights))
     page = layout.draw("  >  ".join(dict.fromkeys(episode.instructions())), steps)
-    for column, (step, pictures) in enumerate(zip(steps, _pictures(episode, steps), strict=True)):
+    for column, (step, pictures) in enumerate(zip(steps, drawn_fields(episode, steps), strict=True)):
         for row, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
             label = f"{episode.first_frame + step}" + f"  {camera.name}" * (column == 0)
             layout.paste(page, picture, (column * side, sum(heights[:row]) + _LINE * row, side, heights[row]), label)
@@ -135,7 +135,7 @@ def write_video(episode: Playback, path: Path) -> None:
     widths = [min(max(round(side * camera.width / camera.height), 8), 4 * side) for camera in cameras]
     layout, said = _Page(episode, max(640, sum(widths)), (side + _LINE) * bool(cameras)), episode.instructions()
     with new_file(path) as draft, VideoFile(draft, episode.version.manifest.fps or 10, keyframes=30) as video:
-        for step, pictures in enumerate(_pictures(episode, range(episode.length))):
+        for step, pictures in enumerate(drawn_fields(episode, range(episode.length))):
             page = layout.draw(said[step], [step])
             for place, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
                 label = f"{episode.first_frame + step}  {camera.name}"

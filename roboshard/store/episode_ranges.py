@@ -39,5 +39,10 @@ class Ranges:
         places = np.searchsorted(np.sort(numbers), np.array(self.spans, np.int64).reshape(-1, 2))
         return Ranges(tuple(span for span, (a, b) in zip(self.spans, places, strict=True) if a == b))
 
+    def spelled(self, most: int = 30) -> str:
+        """For a reader, with each span's last number in it: 2-3, 8."""
+        spans = [str(a) if b == a + 1 else f"{a}\N{EN DASH}{b - 1}" for a, b in self.spans[:most]]
+        return ", ".join(spans + ["…"] * (len(self.spans) > most))
+
     def __str__(self) -> str:
         return ",".join(str(a) if b == a + 1 else f"{a}:{'' if b == NO_END else b}" for a, b in self.spans)

@@ -21,7 +21,7 @@ _RECORDED_GRIPPER: dict[str | None, tuple[float, float]] = {
 
 def parent(version: Version) -> Version | None:
     """The version whose shards this one was built from, if it is in the same store or where it was then."""
-    if not version.manifest.source_format.endswith(" shards"):
+    if not version.manifest.is_derived:
         return None
     location, _, id = Store(version.storage).provenance(version.id).source.rpartition("@")
     for place in (version.storage, location) if id != version.id else ():
@@ -52,7 +52,7 @@ def joined_columns(version: Version, track: str) -> list[str]:
     """The recording's columns that make up the state or the action."""
     manifest = version.manifest
     columns = list(manifest.recipe.get(track, ()))
-    if not manifest.source_format.endswith(" shards") or columns != [track]:
+    if not manifest.is_derived or columns != [track]:
         return columns
     if earlier := parent(version):
         return joined_columns(earlier, track)
@@ -62,7 +62,7 @@ def joined_columns(version: Version, track: str) -> list[str]:
 
 def has_recorded_size(version: Version) -> bool:
     """Whether its pictures were never resized."""
-    if not version.manifest.source_format.endswith(" shards"):
+    if not version.manifest.is_derived:
         return version.manifest.recipe.get("image_size") == "native"
     if Store(version.storage).provenance(version.id).has_recorded_size:
         return True

@@ -1,10 +1,11 @@
 """What people have decided about a store's episodes. Marks belong to the store, and follow an episode's content."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,6 +23,17 @@ FORMAT = 2  # format 1 had numbers alone
 KINDS = ("approved", "rejected", "held_out")
 _MAX_BYTES = 256 << 20
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A reviewer's, which a build from the marks applies as an edit. None changes nothing."""
+
+    instruction: str | None = None
+    start: int | None = None  # the recording's number of the first frame to keep
+    stop: int | None = None  # and of the first to cut
+
 
 @dataclass(frozen=True)
 class _File:
@@ -33,6 +45,7 @@ class _File:
     approved: list[str | int]
     rejected: list[str | int]
     held_out: list[str | int]
+    corrections: dict[str, Correction] = field(default_factory=dict)
 
     def entries(self) -> list[tuple[str, str]]:
         """Each episode, and its mark."""
@@ -58,6 +71,7 @@ class Marks:
     episodes: dict[Identity, str] = field(default_factory=dict)  # one of KINDS
     target: int | None = None  # approved episodes to collect
     built: bool = False  # whether a version was made from just these marks
+    corrections: dict[Identity, Correction] = field(default_factory=dict)
 
     @cached_property
     def _known(self) -> Known:
@@ -65,6 +79,10 @@ class Marks:
 
     @cached_property
     def _on(self) -> dict[str, Marked]:
+        return {}
+
+    @cached_property
+    def _corrections_on(self) -> dict[str, dict[int, Correction]]:
         return {}
 
     def count(self, kind: str) -> int:
@@ -82,18 +100,34 @@ class Marks:
 
     def marking(self, version: Version, numbers: Iterable[int], kind: str | None) -> "Marks":
         """With these episodes of a version marked, or for None unmarked."""
-        wanted, episodes = set(numbers), dict(self.episodes)
-        chosen = [episode for episode in identities(version) if episode.number in wanted]
-        while earlier := set(filter(None, map(Known(episodes).find, chosen))):
-            episodes = {episode: own for episode, own in episodes.items() if episode not in earlier}
-        if kind:
-            episodes |= dict.fromkeys(chosen, kind)
+        episodes = _assigned(self.episodes, version, dict.fromkeys(numbers, kind))
         return replace(self, episodes=episodes, built=self.built and episodes == self.episodes)
+
+    def corrections_on(self, version: Version) -> dict[int, Correction]:
+        """By its episodes' numbers."""
+        if version.id not in self._corrections_on:
+            known, episodes = Known(self.corrections), identities(version) if self.corrections else ()
+            found = ((episode.number, known.find(episode)) for episode in episodes)
+            self._corrections_on[version.id] = {number: self.corrections[own] for number, own in found if own}
+        return self._corrections_on[version.id]
+
+    def correcting(self, version: Version, changes: Mapping[int, Correction]) -> "Marks":
+        """With these for some episodes of a version. An empty one takes an episode's away."""
+        wanted = {number: None if change == Correction() else change for number, change in changes.items()}
+        corrections = _assigned(self.corrections, version, wanted)
+        return replace(self, corrections=corrections, built=self.built and corrections == self.corrections)
+
+    def digest(self) -> str:
+        """It changes when a mark or a correction does, within one process."""
+        return str(hash((frozenset(self.episodes.items()), frozenset(self.corrections.items()))))
 
     def _to_bytes(self) -> bytes:
         ordered = sorted(self.episodes.items())
-        listed = {kind: [" ".join(map(str, episode)) for episode, own in ordered if own == kind] for kind in KINDS}
-        return seal({"format": FORMAT, "target": self.target, "built": self.built, **listed})
+        listed = {kind: [_as_text(episode) for episode, own in ordered if own == kind] for kind in KINDS}
+        corrections = {_as_text(episode): self.corrections[episode] for episode in sorted(self.corrections)}
+        return seal(
+            {"format": FORMAT, "target": self.target, "built": self.built, **listed, "corrections": corrections}
+        )
 
     def save(self, storage: Storage) -> None:
         storage.write(PATH, self._to_bytes())
@@ -101,13 +135,17 @@ class Marks:
     @classmethod
     def of_version(cls, version: Version) -> Marked:
         """Those that its own store has."""
+        return cls.beside(version).on(version)
+
+    @classmethod
+    def beside(cls, version: Version) -> "Marks":
+        """All of its store's."""
         try:
-            marks = cls.load(version.storage)
+            return cls.load(version.storage)
         except StorageError:
             if version.storage.can_list:
                 raise
-            marks = cls()  # a web server may refuse to say that there are none
-        return marks.on(version)
+            return cls()  # a web server may refuse to say that there are none
 
     @classmethod
     def load(cls, storage: Storage, migrate: bool = False) -> "Marks":
@@ -127,14 +165,32 @@ class Marks:
         return marks
 
 
+def _assigned(before: Mapping[Identity, T], version: Version, values: Mapping[int, T | None]) -> dict[Identity, T]:
+    """With new values for these episodes of a version, in place of those under any of their earlier identities."""
+    after = dict(before)
+    chosen = [episode for episode in identities(version) if episode.number in values]
+    while earlier := set(filter(None, map(Known(after).find, chosen))):
+        after = {episode: own for episode, own in after.items() if episode not in earlier}
+    return after | {episode: value for episode in chosen if (value := values[episode.number]) is not None}
+
+
+def _as_text(episode: Identity) -> str:
+    return " ".join(map(str, episode))
+
+
+def _from_text(text: str) -> Identity:
+    return Identity._make(map(int, text.split()))
+
+
 @lru_cache(maxsize=8)
 def _parse(data: bytes, url: str) -> tuple[_File | None, Marks | None]:
     """The record, and the marks if it has today's format. The console asks for the same ones at every click."""
     record = unseal(data, _File, FORMAT, url)
     if record is None or record.format != FORMAT:
         return record, None
-    episodes = {Identity._make(map(int, entry.split())): kind for entry, kind in record.entries()}
-    return record, Marks(episodes, record.target, record.built)
+    episodes = {_from_text(entry): kind for entry, kind in record.entries()}
+    corrections = {_from_text(entry): correction for entry, correction in record.corrections.items()}
+    return record, Marks(episodes, record.target, record.built, corrections)
 
 
 def _from_numbers(record: _File, storage: Storage) -> dict[Identity, str]:

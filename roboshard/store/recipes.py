@@ -75,7 +75,7 @@ def _from_manifest(manifest: Manifest, recorded: dict[str, Any], preset: str | N
     flags["where"] = next((each["condition"] for each in recorded["transforms"] if each["name"] == "where"), None)
     flags["allow_missing_video"] = recorded["allow_missing_video"] or None
     flags["on_bad_episode"] = "skip" if manifest.exclusions else None
-    if not manifest.source_format.endswith(" shards"):  # there, a ratio would undo the splits that it kept
+    if not manifest.is_derived:  # there, a ratio would undo the splits that it kept
         flags["val_ratio"] = recorded["val_ratio"]
     if not manifest.shards:
         del flags["cameras"]

@@ -9,58 +9,17 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from roboshard.store import load_version
 from tests import consoles
 from tests.recordings import Recording, edit_table, shown
 from tests.support import ROOT, assert_right, build, metrics
+from tests.train.pages import button
 
 pytestmark = pytest.mark.slow
 
 HTML = '<img src=x onerror="document.title=1"><b>stack</b>'
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
-expect.set_options(timeout=90_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
-        yield browser
-
-
-@pytest.fixture
-def console(tmp_path):
-    with consoles.serve(tmp_path / "stores", tmp_path / "runs") as console:
-        yield console
-    consoles.end_runs(tmp_path / "runs")
-
-
-@pytest.fixture
-def page(browser, console):
-    """It fails the test on any error in the browser's console, and on any request to another address."""
-    with browser.new_context(locale="en-US") as context:
-        page, problems = context.new_page(), []
-        page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        own = (f"http://{console.address}/", "data:")
-        page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
-        yield page
-        assert problems == []
-
-
-def button(scope, name):
-    return scope.get_by_role("button", name=name, exact=True)
 
 
 def row_on_screen(page):
@@ -105,7 +64,7 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     assert (seen == sorted(seen), len(set(seen)) > 3) == (True, True)
     expect(page.locator(".instruction")).to_have_text(HTML)
     assert page.locator("main img, .instruction b").count() == 0
-    page.get_by_label("Frame").fill("3")
+    page.get_by_label("Frame", exact=True).fill("3")
     expect(page.locator(".instruction")).to_have_text("lift the café cup")
     assert row_on_screen(page) == 12
     page.keyboard.press("a")
@@ -120,7 +79,7 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     expect(page.get_by_text("The target of 2 is reached")).to_be_visible()
     assert len(list(store.glob("versions/*"))) == 1
     button(page, "Build it now").click()
-    expect(page.locator("progress")).to_be_visible()
+    expect(page.locator(".notice progress")).to_be_visible()
     expect(page.get_by_text("is built.")).to_be_visible()
     expect(page.get_by_text("is reached")).to_be_hidden()
     curated = load_version(f"{store}@curated")
@@ -128,7 +87,7 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     assert_right(curated, recording, 1, 3, 4)
     page.get_by_text("Compare two versions").click()
     button(page, "Compare").click()
-    expect(page.locator(".difference tbody").first).to_have_text(re.compile("Removed20,2Changed: Split13"))
+    expect(page.locator(".difference tbody").first).to_have_text(re.compile("Removed20, 2Moved to validation13"))
 
     page.get_by_role("link", name="Train on it").click()
     expect(page.get_by_text("3 episodes (1 for validation)")).to_be_visible()

@@ -6,28 +6,31 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 from fastapi import APIRouter, Body, FastAPI, Query, Request, Response
+from fastapi import Path as InPath
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from roboshard.config import settings
 from roboshard.errors import ConfigError, RoboshardError
-from roboshard.maintenance.diff import compare
-from roboshard.store.episode_ranges import Ranges
-from roboshard.store.marks import Marks
+from roboshard.store.marks import Correction
+from roboshard.store.playback import Playback
 from roboshard.train.console import guard, launch
 from roboshard.train.console.builds import Builds
 from roboshard.train.console.datasets import Datasets, Json
+from roboshard.train.console.difference import describe_difference
 from roboshard.train.console.gpus import Gpus, read_gpus
 from roboshard.train.console.guard import Refusal
+from roboshard.train.console.problems import as_refusal, problem
+from roboshard.train.console.review import Review, read_steps
 from roboshard.train.console.runs import Runs
 from roboshard.train.console.training import Form, Training, describe_parameters
 
 STATIC = Path(__file__).parent / "static"
 
 Mark = Literal["approved", "rejected", "held_out"]
+Filter = Literal[Mark, "unmarked"] | None
+Number = Annotated[int, InPath(ge=0, le=2**62)]
 Count = Annotated[int, Query(ge=0, le=2**62)]
 
 
@@ -53,9 +56,7 @@ def _dataset_routes(datasets: Datasets, builds: Builds) -> APIRouter:
 
     @routes.get("/{name}")
     def store(name: str) -> Json:
-        build = builds.latest.get(name)
-        progress = build and asdict(build)  # first, so that a build that has ended always finds its version listed
-        return datasets.describe(name) | {"build": progress}
+        return builds.describe(name)
 
     @routes.put("/{name}/target")
     def set_target(name: str, target: Annotated[int | None, Body(embed=True, ge=1, le=10**9)] = None) -> Json:
@@ -64,47 +65,58 @@ def _dataset_routes(datasets: Datasets, builds: Builds) -> APIRouter:
 
     @routes.get("/{name}/{id}/diff/{other}")
     def diff(name: str, id: str, other: str) -> Json:
-        found = compare(datasets.version(name, id), datasets.version(name, other))
-        kinds = {"added": found.added, "removed": found.removed} | {f"changed:{k}": v for k, v in found.changed.items()}
-        episodes = [(kind, len(own), str(Ranges.of(own))[:300]) for kind, own in kinds.items() if own]
-        return asdict(replace(found, added=[], removed=[], changed={})) | {"episodes": episodes}
-
-    @routes.get("/{name}/{id}/episodes")
-    def episodes(
-        name: str,
-        id: str,
-        offset: Count = 0,
-        limit: Annotated[int, Query(ge=1, le=500)] = 25,
-        mark: Literal[Mark, "unmarked"] | None = None,
-    ) -> Json:
-        return datasets.episodes(name, id, offset, limit, mark)
-
-    @routes.get("/{name}/{id}/episodes/{number}")
-    def episode(name: str, id: str, number: int) -> Json:
-        return datasets.episode(name, id, settings.integer(0)("The episode", number))
-
-    @routes.get("/{name}/{id}/episodes/{number}/steps")
-    def steps(name: str, id: str, number: int, start: Count, count: Annotated[int, Query(ge=1, le=64)]) -> list[Json]:
-        return datasets.steps(name, id, settings.integer(0)("The episode", number), start, count)
-
-    @routes.put("/{name}/{id}/marks")
-    def mark(name: str, id: str, marking: Marking) -> Json:
-        numbers = np.array([settings.integer(0)("An episode", number) for number in marking.episodes], np.int64)
-        version = datasets.version(name, id)
-        if len(absent := np.setdiff1d(numbers, version.episodes["number"])):
-            raise Refusal(404, "not_found", str(absent[0]))
-
-        def change(marks: Marks) -> Marks:
-            taken = marks.on(version).episodes if marking.only_unmarked else {}
-            return marks.marking(version, set(marking.episodes) - taken.keys(), marking.mark)
-
-        datasets.change_marks(name, change)
-        return store(name)
+        return describe_difference(datasets.version(name, id), datasets.version(name, other))
 
     @routes.post("/{name}/{id}/build")
     def build(name: str, id: str, form: BuildForm) -> Json:
         builds.start(name, id, form.tag, form.unmarked)
         return store(name)
+
+    return routes
+
+
+def _review_routes(datasets: Datasets, builds: Builds) -> APIRouter:
+    routes = APIRouter(prefix="/api/stores/{name}/{id}")
+
+    def review(name: str, id: str) -> Review:
+        return Review(datasets.version(name, id), datasets.marks(name))
+
+    @routes.get("/episodes")
+    def episodes(
+        name: str,
+        id: str,
+        first: Count = 0,
+        offset: Annotated[int, Query(ge=-500, le=2**62)] = 0,
+        limit: Annotated[int, Query(ge=1, le=500)] = 25,
+        mark: Filter = None,
+    ) -> Json:
+        return review(name, id).page(mark, first, offset, limit)
+
+    @routes.get("/episodes/{number}")
+    def episode(name: str, id: str, number: Number, mark: Filter = None) -> Json:
+        return review(name, id).episode(number, mark)
+
+    @routes.get("/episodes/{number}/steps")
+    def steps(
+        name: str, id: str, number: Number, start: Count, count: Annotated[int, Query(ge=1, le=64)]
+    ) -> list[Json]:
+        return read_steps(Playback.of(datasets.version(name, id), number), start, count)
+
+    @routes.put("/episodes/{number}/correction")
+    def correct(name: str, id: str, number: Number, correction: Correction) -> Json:
+        version = datasets.version(name, id)
+        datasets.change_marks(name, lambda marks: Review(version, marks).correcting(number, correction))
+        return asdict(datasets.marks(name).corrections_on(version).get(number, Correction()))
+
+    @routes.get("/marks")
+    def marks(name: str, id: str, episode: Annotated[list[int], Query()]) -> list[str | None]:
+        return review(name, id).marks_of(episode)
+
+    @routes.put("/marks")
+    def mark(name: str, id: str, marking: Marking) -> Json:
+        version, asked = datasets.version(name, id), (marking.episodes, marking.mark, marking.only_unmarked)
+        datasets.change_marks(name, lambda marks: Review(version, marks).marking(*asked))
+        return builds.describe(name)
 
     return routes
 
@@ -122,30 +134,32 @@ def _run_routes(runs: Runs, training: Training) -> APIRouter:
 
     @routes.get("/runs")
     def all_runs() -> list[Json]:
-        return runs.all()
+        return list(map(training.describe, runs.all()))
 
     @routes.post("/runs")
     def start(form: Form) -> Json:
         return {"name": training.start(form)}
 
     @routes.get("/runs/{name}")
-    def run(name: str) -> Json:
-        return runs.details(name)
+    def run(name: str, cursor: Annotated[str, Query(pattern=r"^(\d{1,15}-\w+)?$")] = "") -> Json:
+        return training.describe(runs.details(name, cursor))
 
     @routes.post("/runs/{name}/stop")
-    def stop(name: str) -> Json:
+    def stop(name: str, confirmed: bool = False) -> Json:
+        if not confirmed and launch.would_lose_progress(runs.find(name)):
+            return {"needs_confirming": True}
         launch.stop(runs.find(name))
-        return runs.details(name)
+        return runs.summary(runs.find(name))
 
     @routes.post("/runs/{name}/kill")
     def kill(name: str) -> Json:
         launch.kill(runs.find(name))
-        return runs.details(name)
+        return runs.summary(runs.find(name))
 
     @routes.post("/runs/{name}/resume")
     def resume(name: str) -> Json:
         training.resume(name)
-        return runs.details(name)
+        return runs.summary(runs.find(name))
 
     return routes
 
@@ -153,13 +167,7 @@ def _run_routes(runs: Runs, training: Training) -> APIRouter:
 def _answer(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = ConfigError("; ".join(f"{found['loc'][-1]}: {found['msg']}" for found in error.errors()[:3]))
-    if not isinstance(error, Refusal):
-        error = (
-            Refusal(400, "refused", str(error))
-            if isinstance(error, ConfigError)
-            else Refusal(500, "failed", str(error))
-        )
-    return JSONResponse({"code": error.code, "detail": error.detail.encode(errors="replace").decode()}, error.status)
+    return JSONResponse(problem(error), as_refusal(error).status)
 
 
 def create_app(stores: Path, runs: Path, token: str, names: Collection[str]) -> FastAPI:
@@ -190,6 +198,7 @@ def create_app(stores: Path, runs: Path, token: str, names: Collection[str]) -> 
         return FileResponse(STATIC / "index.html")
 
     app.include_router(_dataset_routes(datasets, builds))
+    app.include_router(_review_routes(datasets, builds))
     app.include_router(_run_routes(known_runs, Training(datasets, known_runs)))
     app.mount("/static", StaticFiles(directory=STATIC))
     return app

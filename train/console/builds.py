@@ -4,19 +4,21 @@ import json
 import subprocess
 import tempfile
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+import yaml
 
 from roboshard.cli import ROBOSHARD
 from roboshard.store import check_tag
 from roboshard.store.episode_ranges import Ranges
-from roboshard.store.marks import Marked, Marks
+from roboshard.store.marks import Marks
 from roboshard.store.version import Version
-from roboshard.train.console.datasets import Datasets
+from roboshard.train.console.datasets import Datasets, Json
 from roboshard.train.console.guard import Refusal
+from roboshard.train.console.problems import without_advice
 
 _MOST_SHOWN = 2000  # characters of an error
 
@@ -45,11 +47,16 @@ class Build:
     total: int = 0
     id: str = ""
     error: str = ""
+    marks: str = ""  # the digest of those that it is built from
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("built", "failed")
 
 
-def recipe(base: Version, marks: Marked, unmarked: bool) -> dict[str, Any]:
+def recipe(base: Version, all_marks: Marks, unmarked: bool) -> dict[str, Any]:
     """What `base` holds out stays held out, so a model's validation is never spoiled by a later mark."""
-    numbers = base.episodes["number"]
+    numbers, marks = base.episodes["number"], all_marks.on(base)
     held_out = np.isin(numbers, marks.numbers("held_out"))
     taken = held_out | np.isin(numbers, marks.numbers("approved"))
     if unmarked:
@@ -57,7 +64,10 @@ def recipe(base: Version, marks: Marked, unmarked: bool) -> dict[str, Any]:
     held_out |= taken & base.in_split("val")
     if not (taken & ~held_out).any():
         raise Refusal(400, "nothing_to_train")
+    corrections = all_marks.corrections_on(base)
+    corrected = np.intersect1d(numbers[taken], list(corrections)).astype(int).tolist()
     return {
+        "edits": [{"episode": number, **asdict(corrections[number])} for number in corrected] or None,
         "episodes": str(Ranges.of(numbers[taken])),
         "val_episodes": str(Ranges.of(numbers[held_out])) or None,
     }
@@ -71,13 +81,23 @@ class Builds:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self.latest: dict[str, Build] = {}
 
+    def describe(self, name: str) -> Json:
+        """The store with its build. One that has ended is told of until the marks change, or its version goes."""
+        # The build is read first, so that one which has ended always finds its version listed.
+        build = replace(self.latest[name]) if name in self.latest else None
+        store = self._datasets.describe(name)
+        if build and build.has_ended:
+            is_gone = build.id and build.id not in (version["id"] for version in store["versions"])
+            build = None if is_gone or build.marks != store.get("digest") else build
+        return store | {"build": build and asdict(build)}
+
     def start(self, name: str, id: str, tag: str, unmarked: bool) -> None:
         base, marks = self._datasets.whole(name, id), self._datasets.marks(name)
-        options = recipe(base, marks.on(base), unmarked) | {"tag": check_tag(tag)}
+        options = recipe(base, marks, unmarked) | {"tag": check_tag(tag)}
         with self._starting:
-            if name in self.latest and self.latest[name].state in ("checking", "writing"):
+            if name in self.latest and not self.latest[name].has_ended:
                 raise Refusal(409, "building")
-            self.latest[name] = Build()
+            self.latest[name] = Build(marks=marks.digest())
         threading.Thread(target=self._run, args=(name, base, marks, options), daemon=True).start()
 
     def _run(self, name: str, base: Version, marks: Marks, options: dict[str, Any]) -> None:
@@ -85,17 +105,17 @@ class Builds:
         try:
             id = self._follow(name, base, options)
             if len(marks.on(base).numbers("approved")) >= marks.count("approved"):
-                self._datasets.change_marks(name, lambda now: replace(now, built=now.episodes == marks.episodes))
+                self._datasets.change_marks(name, lambda now: replace(now, built=now.digest() == build.marks))
             build.id, build.state = id, "built"
         except Exception as error:  # whatever it was, the page must not go on showing progress
-            build.error, build.state = str(error)[:_MOST_SHOWN], "failed"
+            build.error, build.state = without_advice(str(error))[:_MOST_SHOWN], "failed"
 
     def _follow(self, name: str, base: Version, options: dict[str, Any]) -> str:
         """Run the command, keep the store's progress up to date, and return the new version's id."""
         build = self.latest[name]
         outcome = None
         with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as config:
-            json.dump(options, config, ensure_ascii=False)
+            yaml.safe_dump(options, config, allow_unicode=True)
             config.flush()
             command = [*ROBOSHARD, "build", str(base), base.storage.location, "--config", config.name, "--json"]
             with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

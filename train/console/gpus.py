@@ -1,7 +1,7 @@
 """This machine's GPUs, as nvidia-smi reports them. What cannot be read is None, and never 0."""
 
-import csv
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -28,11 +28,14 @@ class Gpu:
 class Gpus:
     state: Literal["ok", "none", "error"]
     cards: tuple[Gpu, ...] = ()
-    error: str = ""
+    error: str = ""  # beside cards, what else it said
 
 
-def _card(row: list[str]) -> Gpu:
-    index, uuid, name, *figures = map(str.strip, row)
+def _card(line: str) -> Gpu | None:
+    """None for any other line, such as a warning, or word of a card that has failed."""
+    if not (match := re.fullmatch(r"\s*(\d+), *([^,]+), *(.+)((?:,[^,]*){4})", line)):
+        return None
+    index, uuid, name, figures = *match.groups()[:3], map(str.strip, match[4].split(",")[1:])
     used, total, utilization, temperature = (int(text) if text.isdecimal() else None for text in figures)
     busy = (utilization or 0) > _BUSY_PERCENT or (used or 0) > _BUSY_MIB
     known = busy or None not in (used, utilization)
@@ -54,8 +57,7 @@ def read_gpus() -> Gpus:
     said = " ".join(f"{done.stdout} {done.stderr}".split())[:500]
     if said == "No devices were found" or not (said or done.returncode):
         return Gpus("none")
-    try:
-        cards = () if done.returncode else tuple(map(_card, filter(None, csv.reader(done.stdout.splitlines()))))
-    except ValueError:
-        cards = ()
-    return Gpus("ok", cards) if cards else Gpus("error", error=said or f"nvidia-smi ended with {done.returncode}.")
+    lines = {line: _card(line) for line in done.stdout.splitlines()}
+    if not (cards := tuple(filter(None, lines.values()))):
+        return Gpus("error", error=said or f"nvidia-smi ended with {done.returncode}.")
+    return Gpus("ok", cards, " ".join(line for line, card in lines.items() if not card).strip()[:500])

@@ -15,7 +15,7 @@ from pathlib import Path
 from roboshard.cli import ROBOSHARD
 from roboshard.train.console.guard import Refusal
 from roboshard.train.runs.folder import Run, is_locked, take_lock
-from roboshard.train.runs.records import Status, read_record, write_record
+from roboshard.train.runs.records import RunRecord, Status, read_record, write_record
 
 LAUNCH = "launch.json"
 ENDED = "The process ended with status "
@@ -74,6 +74,13 @@ def launch(run: Run, job_name: str, arguments: Sequence[str], gpus: Sequence[str
         record = Launch(job_name, list(arguments), list(gpus), platform.node(), process.pid, log_start)
         write_record(run.folder / LAUNCH, record)
     threading.Thread(target=process.wait, daemon=True).start()
+
+
+def would_lose_progress(run: Run) -> bool:
+    """Whether it is training, and saves nothing when it is stopped."""
+    if not is_locked(run.lock) or not run.config.is_file():
+        return False
+    return read_record(run.config, RunRecord).settings.get("save_checkpoint") is False
 
 
 def stop(run: Run) -> None:

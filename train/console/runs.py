@@ -5,18 +5,25 @@ import json
 import re
 import signal
 from pathlib import Path
-from typing import Any
 
 from roboshard.errors import ConfigError
+from roboshard.train.console.curves import read_curves
 from roboshard.train.console.datasets import Json
 from roboshard.train.console.folders import Folder
 from roboshard.train.console.guard import Refusal
 from roboshard.train.console.launch import ENDED, LAUNCH, Launch, last_launch
+from roboshard.train.console.problems import without_advice
 from roboshard.train.runs.folder import Run, is_locked
-from roboshard.train.runs.records import RunRecord, Status, read_metrics, read_record
+from roboshard.train.runs.records import RunRecord, Status, read_record
 
 _TAIL = 64 << 10  # bytes of a log
-_POINTS = 400
+_CAUSES = {  # by the class of a trainer's error
+    "ConfigError": "settings",
+    "DivergedError": "diverged",
+    "DiskError": "disk",
+    "DataError": "data",
+    "OutOfMemoryError": "memory",
+}
 _FILES = ("config.json", "status.json", "metrics.jsonl", "log.txt", "checkpoints", "stop", ".lock", LAUNCH)
 
 
@@ -40,7 +47,8 @@ def _ending(run: Run, launch: Launch | None) -> Json:
         if status.state in ("finished", "stopped"):
             return {"state": status.state}
         if status.state == "failed":
-            return {"state": "crashed", "error": status.error}
+            cause = _CAUSES.get(status.error_type or "", "error")
+            return {"state": "crashed", "cause": cause, "error": without_advice(status.error or "")}
     said, ended, rest = _tail(run.log, launch.log_start if launch else 0).rstrip().rpartition(ENDED)
     code = int(match[1]) if ended and (match := re.fullmatch(r"(\d+)\.", rest)) else None
     if code == 128 + signal.SIGTERM or (code in (None, 128 + signal.SIGKILL) and run.stop_request.exists()):
@@ -53,7 +61,8 @@ def _ending(run: Run, launch: Launch | None) -> Json:
             "error": name,
         }
     _, found, message = f"\n{said}".rpartition("\nerror: ")
-    return {"state": "crashed", "error": message.strip() if found else "\n".join(said.splitlines()[-3:])}
+    error = without_advice(message.strip()) if found else "\n".join(said.splitlines()[-3:])
+    return {"state": "crashed", "cause": "settings" if code == 2 else "error", "error": error}
 
 
 def _state(run: Run, launch: Launch | None) -> Json:
@@ -87,13 +96,15 @@ class Runs:
         return sorted(runs, key=lambda run: run["started"], reverse=True)
 
     def summary(self, run: Run) -> Json:
-        known = {"name": run.folder.name, "started": max(_changed(run.config), _changed(run.folder / LAUNCH))}
+        started = _changed(run.config) or _changed(run.folder / LAUNCH)
+        known = {"name": run.folder.name, "folder": str(run.folder), "started": started}
         try:
             config = read_record(run.config, RunRecord) if run.config.is_file() else RunRecord([], {})
             launch, latest, steps = last_launch(run), _latest(run), run.steps()
             sizes = [sum(file.lstat().st_size for file in run.checkpoint(step).iterdir()) for step in steps]
             return known | {
                 "job_name": config.settings.get("job_name") or (launch.job_name if launch else run.folder.name),
+                "started": config.started or started,
                 "command": config.command,
                 "settings": config.settings,
                 "refs": config.refs,
@@ -105,17 +116,16 @@ class Runs:
             }
         except (ConfigError, OSError, TypeError, ValueError) as error:
             empty: Json = {"settings": {}, "refs": [], "step": 0, "latest": {}, "checkpoints": []}
-            return known | empty | {"job_name": run.folder.name, "state": "unreadable", "error": str(error)}
+            return (
+                known
+                | empty
+                | {"job_name": run.folder.name, "state": "unreadable", "cause": "files", "error": str(error)}
+            )
 
-    def details(self, name: str) -> Json:
+    def details(self, name: str, cursor: str = "") -> Json:
+        """`cursor` is that of the curves which the page has."""
         run = self.find(name)
-        curves: dict[str, list[tuple[int, Any]]] = {}
-        for row in read_metrics(run.metrics):
-            for key, value in row.items():
-                if key != "step" and isinstance(value, int | float) and abs(value) < 1e300:
-                    curves.setdefault(key, []).append((row["step"], value))
-        thinned = {key: points[:: -(1 + len(points) // _POINTS)][::-1] for key, points in curves.items()}
-        return self.summary(run) | {"folder": str(run.folder), "curves": thinned, "log": _tail(run.log)}
+        return self.summary(run) | {"curves": read_curves(run.metrics, cursor), "log": _tail(run.log)}
 
     def require_config(self, run: Run) -> RunRecord:
         if not run.config.is_file():

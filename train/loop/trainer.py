@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from roboshard.errors import ConfigError, RoboshardError
+from roboshard.errors import ConfigError
 from roboshard.train.loop.config import TrainConfig
 from roboshard.train.loop.data import Data, DataError
 from roboshard.train.loop.learner import Learner, Window, seed_everything
@@ -114,7 +114,7 @@ class Trainer:
         try:
             self._train(metrics, asked_to_stop)
         except DataError as error:
-            raise RoboshardError(f"{error}{self._rescue(metrics)}") from None
+            raise DataError(f"{error}{self._rescue(metrics)}") from None
 
     def _train(self, metrics: Metrics | None, asked_to_stop: Callable[[], bool]) -> None:
         config, learner, batches = self.config, self.learner, self._data.batches()

@@ -25,6 +25,7 @@ class RunRecord:
     settings: dict[str, Any]  # every flag, with the defaults filled in
     command: Literal["train", "ppo"] = "train"
     resumed_from: str | None = None  # RUN@STEP, for a branch
+    started: float | None = None  # first, in seconds since 1970
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Status:
     pid: int | None = None
     step: int | None = None  # once it has ended
     error: str | None = None
+    error_type: str | None = None  # the name of its class
 
 
 def record_text(record: object) -> str:

@@ -1,5 +1,6 @@
 // What changed from one version of a store to another.
-import { act, api, path } from "./api.js";
+import { act } from "./actions.js";
+import { path, request } from "./api.js";
 import { field, fill, h, option, table } from "./dom.js";
 import { bytes, count, figure, known, t } from "./language.js";
 import { versionLabel } from "./stores.js";
@@ -23,14 +24,21 @@ function described(found) {
   return [
     h("p", {}, t("diff.bytes", sizes)),
     found.episodes.length ? table(columns, found.episodes) : h("p", {}, t("diff.same_episodes")),
+    changes("diff.corrections", found.corrections.map(([number, part, ...sides]) => [`${t("episode.title", { number: String(number) })} · ${t(part)}`, sides])),
+    found.more_corrections > 0 && h("p.faint", {}, t("diff.more", { count: found.more_corrections })),
     changes("diff.recipe", Object.entries(found.recipe)),
     statistics.length > 0 && h("details", {}, h("summary", {}, t("diff.changed_statistics", { count: statistics.length })), h("div.scroll", {}, changes("diff.statistics", statistics))),
   ];
 }
 
 export function comparison(name, versions) {
-  const choice = (chosen) => h("select", {}, versions.map((version) => option(version.id, versionLabel(version), chosen.id)));
+  const choice = (chosen) => h("select", { onchange: () => fill(result) }, versions.map((version) => option(version.id, versionLabel(version), chosen.id)));
   const [before, after, result] = [choice(versions[1]), choice(versions[0]), h("div.difference")];
-  const onsubmit = act(async () => fill(result, described(await api(path("stores", name, before.value, "diff", after.value)))));
+  const route = () => path("stores", name, before.value, "diff", after.value);
+  const onsubmit = act(async () => {
+    const asked = route();
+    const found = await request(asked);
+    if (asked === route()) fill(result, described(found));
+  });
   return [h("form.row", { onsubmit }, field(t("diff.before"), before), field(t("diff.after"), after), h("button", {}, t("diff.compare"))), result];
 }

@@ -1,7 +1,12 @@
 // The reader's language, and numbers and dates in it.
 import { STRINGS } from "./strings.js";
 
-export const language = localStorage.getItem("language") ?? (navigator.language.startsWith("zh") ? "zh" : "en");
+export let language = localStorage.getItem("language") ?? (navigator.language.startsWith("zh") ? "zh" : "en");
+
+export function switchLanguage() {
+  language = language === "zh" ? "en" : "zh";
+  localStorage.setItem("language", language);
+}
 
 export const t = (key, values = {}) =>
   STRINGS[key][language === "zh" ? 1 : 0].replace(/\{(\w+)\}/g, (_, name) =>
@@ -18,6 +23,12 @@ export function figure(value, digits = 4) {
   const size = Math.abs(value);
   if (size && (size < 1e-4 || size >= 1e9)) return value.toExponential(1);
   return size >= 1000 ? count(Math.round(value)) : String(Number(value.toPrecision(digits)));
+}
+
+// As people type one: 1000, 1,000, 1 000, 1e3, or in full-width digits. Null for anything else.
+export function wholeNumber(typed) {
+  const text = typed.normalize("NFKC").trim();
+  return /^(\d+(e\d\d?)?|[1-9]\d{0,2}([,_ ]\d{3})+)$/i.test(text) ? Number(text.replace(/[,_ ]/g, "")) : null;
 }
 
 export function bytes(size) {

@@ -1,4 +1,5 @@
 // Where a run trains: a card for each GPU, and one for the CPU.
+import { explained } from "./actions.js";
 import { badge, h, notice, region } from "./dom.js";
 import { t } from "./language.js";
 
@@ -23,26 +24,38 @@ function gpuCard(gpu, chosen, onchange) {
   );
 }
 
-// The element's `chosen()` gives the UUIDs, or none for the CPU, and `update(gpus)` takes new readings.
-export function locationChoice(gpus) {
-  let chosen = gpus.cards.filter((gpu) => gpu.busy === false).slice(0, 1).map((gpu) => gpu.uuid);
-  const element = region(({ state, cards, error }) => [
-    state === "error" && notice("bad", h("span", {}, t("gpu.error"), " ", h("code", {}, error))),
-    state === "none" && h("p.faint", {}, t("gpu.none")),
+// `draft.gpus` has the UUIDs, or none for the CPU. The element's `update(gpus)` takes new readings.
+// While a chosen GPU is missing `isReady()` is false, since neither the CPU nor fewer GPUs were asked for.
+export function locationChoice(gpus, draft, onchange) {
+  draft.gpus ??= gpus.cards.filter((gpu) => gpu.busy === false).slice(0, 1).map((gpu) => gpu.uuid);
+  const present = () => draft.gpus.filter((uuid) => gpus.cards.some((gpu) => gpu.uuid === uuid));
+  const isReady = () => present().length === draft.gpus.length;
+  const toggle = (uuid) => (event) => choose([...present().filter((other) => other !== uuid), ...(event.target.checked ? [uuid] : [])]);
+  const element = region(({ state, cards, error, chosen }) => [
     h("div.choices", {},
-      cards.map((gpu) => gpuCard(gpu, chosen.includes(gpu.uuid), (event) => choose([...chosen.filter((id) => id !== gpu.uuid), ...(event.target.checked ? [gpu.uuid] : [])]))),
+      cards.map((gpu) => gpuCard(gpu, chosen.includes(gpu.uuid), toggle(gpu.uuid))),
       h("label.choice", {},
         h("input", { type: "radio", id: "cpu", checked: !chosen.length, onchange: () => choose([]) }),
         h("div", {}, h("b", {}, t("cpu")), h("p", {}, t("cpu.help"))),
       ),
     ),
+    state === "none" && h("p.faint", {}, t("gpu.none")),
+    error && notice(state === "ok" ? "warn" : "bad", explained(state === "ok" ? "gpu.warning" : "gpu.error", error)),
+    !isReady() && notice("warn", h("span", {}, t("gpu.gone")), present().length > 0 && h("button", { type: "button", onclick: () => choose(present()) }, t("gpu.rest"))),
   ]);
+  const draw = () => element.show({ ...gpus, chosen: draft.gpus });
+
   function choose(uuids) {
-    chosen = uuids;
-    element.show({ ...gpus, chosen });
+    draft.gpus = uuids;
+    draw();
+    onchange();
   }
-  element.update = (now) => ((gpus = now), choose(chosen));
-  element.chosen = () => chosen;
-  choose(chosen);
-  return element;
+
+  function update(readings) {
+    gpus = readings;
+    draw();
+  }
+
+  draw();
+  return Object.assign(element, { update, isReady });
 }

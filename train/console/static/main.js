@@ -1,8 +1,9 @@
 // The frame around the pages, and which page an address shows.
-import { Refusal, calm, hasToken } from "./api.js";
+import { explainedError } from "./actions.js";
+import { Refusal, hasToken } from "./api.js";
 import { address, fill, h, notice } from "./dom.js";
 import { episodePage } from "./episode.js";
-import { language, t } from "./language.js";
+import { language, switchLanguage, t } from "./language.js";
 import { newRunPage } from "./new-run.js";
 import { runPage, runsPage } from "./runs.js";
 import { storePage } from "./store.js";
@@ -14,41 +15,43 @@ const SECTIONS = new Map([
   ["runs", (signal, name) => (name ? runPage(signal, name) : runsPage(signal))],
 ]);
 
-let leaving = new AbortController();
-
-function switchLanguage() {
-  localStorage.setItem("language", language === "zh" ? "en" : "zh");
-  location.reload();
-}
+let shown = new AbortController(); // of the page on the screen, which works until the next takes its place
+let loading;
 
 function header(section) {
   const link = (name) => h("a", { href: address(name), "aria-current": name === section && "page" }, t(`nav.${name}`));
   return [
     h("a.brand", { href: address("datasets") }, h("img", { src: "static/icon.svg", alt: "roboshard" }), h("span", {}, "roboshard")),
     h("nav", {}, [...SECTIONS.keys()].map(link)),
-    h("button.plain", { onclick: switchLanguage }, t("other_language")),
+    h("button.plain", { onclick: () => (switchLanguage(), show()) }, t("other_language")),
   ];
 }
 
-async function show() {
-  leaving.abort();
-  const { signal } = (leaving = new AbortController());
-  const [asked, ...parts] = location.hash.slice(2).split("/");
-  const section = SECTIONS.has(asked) ? asked : "datasets";
-  document.title = `${t(`nav.${section}`)} · roboshard`;
-  fill(document.getElementById("top"), header(section));
-  calm();
-  let content;
+async function load(signal, section, parts) {
   try {
     if (!hasToken()) throw new Refusal("token");
-    content = await SECTIONS.get(section)(signal, ...parts.filter(Boolean).map(decodeURIComponent));
+    return await SECTIONS.get(section)(signal, ...parts.filter(Boolean).map(decodeURIComponent));
   } catch (error) {
-    if (!(error instanceof Refusal || error instanceof URIError)) console.error(error);
-    content = notice("bad", error.message);
+    return notice("bad", explainedError(error instanceof URIError ? new Refusal("not_found", location.hash) : error));
   }
-  if (!signal.aborted) fill(document.getElementById("page"), content);
 }
 
-document.documentElement.lang = language;
+async function show(hashChange) {
+  const [page, own] = [document.getElementById("page"), (loading = new AbortController())];
+  const [asked, ...parts] = location.hash.slice(2).split("/");
+  const section = SECTIONS.has(asked) ? asked : "datasets";
+  document.documentElement.lang = language;
+  document.title = `${t(`nav.${section}`)} · roboshard`;
+  fill(document.getElementById("top"), header(section));
+  page.setAttribute("aria-busy", true);
+  const content = await load(own.signal, section, parts);
+  if (own !== loading) return own.abort();
+  shown.abort();
+  shown = own;
+  fill(page, content);
+  page.setAttribute("aria-busy", false);
+  if (hashChange) scrollTo(0, 0);
+}
+
 addEventListener("hashchange", show);
 show();

@@ -1,59 +1,19 @@
-// One store: its versions, the review of a version's episodes, and the build from the marks.
-import { act, api, complain, path, poll } from "./api.js";
+// One store: the review of a version's episodes, the build from the marks, and its versions.
+import { act, explained, explainedError, poll } from "./actions.js";
+import { change, path, read } from "./api.js";
 import { comparison } from "./difference.js";
-import { address, badge, card, field, fill, h, notice, option, region, table } from "./dom.js";
-import { count, t } from "./language.js";
-import { KINDS, markButtons, setMarks } from "./marks.js";
-import { targetNotice, versionLabel, versionsTable } from "./stores.js";
+import { address, card, field, h, notice, option, region } from "./dom.js";
+import { draftInput, draftOf } from "./drafts.js";
+import { episodeList } from "./episode-list.js";
+import { count, t, wholeNumber } from "./language.js";
+import { KINDS } from "./marks.js";
+import { targetNotice, targetProgress, versionLabel, versionsTable } from "./stores.js";
 
-const PAGE = 25;
-const views = new Map(); // the page and filter of each version's list, for coming back from an episode
-
-export const returnTo = (id, place) => views.get(id)?.mark || views.set(id, { mark: "", offset: place - (place % PAGE) });
-
-async function episodeList(name, id, onchange) {
-  const view = views.get(id) ?? views.set(id, { mark: "", offset: 0 }).get(id);
-  const body = h("div");
-  const columns = [
-    ["episode", (row) => h("a", { href: address("datasets", name, id, row.number) }, t("episode.title", { number: String(row.number) })), "nowrap"],
-    ["frames", (row) => count(row.frames), "number"],
-    ["split", (row) => badge(row.split, t(`split.${row.split}`))],
-    ["instruction", (row) => row.instruction || h("span.faint", {}, t("no_instruction")), "wide text"],
-    ["mark", (row) => markButtons(name, id, row.number, row.mark, onchange), "wide end"],
-  ];
-  const fetchPage = () => api(`${path("stores", name, id, "episodes")}?offset=${view.offset}&limit=${PAGE}${view.mark && `&mark=${view.mark}`}`);
-
-  async function load(change) {
-    Object.assign(view, change);
-    const { total, episodes } = await fetchPage();
-    const pages = Math.ceil(total / PAGE);
-    const go = (page) => load({ offset: PAGE * (Math.min(Math.max(page, 1), Math.max(pages, 1)) - 1) });
-    const page = view.offset / PAGE + 1;
-    if (view.offset && !episodes.length) return go(pages);
-    const approveRest = act(async () => {
-      onchange(await setMarks(name, id, episodes.map((row) => row.number), "approved", true));
-      await load();
-    });
-    const number = h("input.short", { type: "number", min: 1, max: pages, value: page, "aria-label": t("page"), onchange: act(() => go(Math.round(number.value))) });
-    const pager = h("div.row.spread", {},
-      h("button", { onclick: approveRest }, t("mark.rest")),
-      pages > 1 && h("div.pager", {},
-        h("button", { disabled: page === 1, onclick: act(() => go(page - 1)) }, t("previous")),
-        number, h("span.faint", {}, t("page.of", { pages })),
-        h("button", { disabled: page === pages, onclick: act(() => go(page + 1)) }, t("next")),
-      ),
-    );
-    fill(body, total ? [table(columns, episodes), pager] : h("p.faint", {}, t("episodes.none")));
-  }
-
-  await load();
-  const filters = ["", "unmarked", ...KINDS].map((kind) => option(kind, t(`mark.${kind || "any"}`), view.mark));
-  const filter = h("select", { onchange: () => load({ mark: filter.value, offset: 0 }).catch(complain) }, filters);
-  return { filter: field(t("show"), filter), body, load };
-}
+// The one with the most episodes to review. Among equals it is one of the recording, on which any mark can still be undone.
+const fullest = (versions) => versions.toSorted((a, b) => b.episodes - a.episodes || a.derived - b.derived)[0];
 
 function buildProgress({ name, build }) {
-  if (build?.state === "failed") return notice("bad", t("build.failed"), " ", build.error);
+  if (build?.state === "failed") return notice("bad", explained("build.failed", build.error));
   if (build?.state === "built") {
     const links = [["build.open", address("datasets", name, build.id)], ["build.train", address("new", name, build.id)]];
     const said = h("span", {}, t("build.built", { id: build.id.slice(0, 12) }));
@@ -62,69 +22,86 @@ function buildProgress({ name, build }) {
   return build && notice("info", h("span", {}, t(`build.${build.state}`, build)), h("progress", { max: build.total || 1, value: build.done || null }));
 }
 
-function targetForm(store, onchange) {
-  const input = h("input.short", { type: "number", min: 1, max: 1e9, step: 1, value: store.target });
-  const onsubmit = act(async () => onchange(await api(path("stores", store.name, "target"), "PUT", { target: Number(input.value) || null })));
+// The store's marks of a kind that this version has no episode for, and a version that has more of them.
+function lacking(store, version, kind) {
+  const missing = store.marks[kind] - version.marks[kind];
+  const fuller = fullest(store.versions.filter((other) => other.marks?.[kind] > version.marks[kind]));
+  return missing > 0 && { kind, missing, href: fuller && address("datasets", store.name, fuller.id) };
+}
+
+const lackingNotice = ({ kind, missing, href }) =>
+  notice("warn", h("span", {}, t(`build.lacking.${kind}`, { count: missing })), href && h("a.button", { href }, t("build.fuller")));
+
+function tiles({ marks, episodes }) {
+  const counts = { ...marks, unmarked: episodes - KINDS.reduce((sum, kind) => sum + marks[kind], 0) };
+  return h("div.tiles", {}, Object.entries(counts).map(([kind, total]) => h(`div.tile.${kind}`, {}, h("b", {}, count(total)), t(`mark.${kind}`))));
+}
+
+function targetForm(store, draft, onchange) {
+  const isValid = () => !input.value.trim() || wholeNumber(input.value) > 0;
+  const check = () => input.setCustomValidity(isValid() ? "" : t("check.number", { low: 1, high: 1e9 }));
+  const input = draftInput(draft, "target", { class: "short", inputmode: "numeric" }, store.target ?? "", check);
+  const onsubmit = act(async () => {
+    onchange(await change(path("stores", store.name, "target"), "PUT", { target: wholeNumber(input.value) }));
+    delete draft.target;
+  });
+  check();
   return h("form.row", { onsubmit }, field(t("target"), input), h("button", {}, t("target.set")));
 }
 
 export async function storePage(signal, name, asked) {
-  let store = await api(path("stores", name));
+  let store = await read(path("stores", name));
   const crumbs = h("h1", {}, h("a", { href: address("datasets") }, t("nav.datasets")), " / ", name);
   const readable = () => store.versions.filter((version) => !version.error);
-  // The fullest version has the most episodes to review.
-  const id = asked ?? readable().reduce((best, version) => (version.episodes > (best?.episodes ?? 0) ? version : best), null)?.id;
-  if (!id) return [crumbs, store.error ? notice("bad", store.error) : card(t("versions"), versionsTable(store))];
+  const id = asked ?? fullest(readable())?.id;
+  if (!id) return [crumbs, store.error ? notice("bad", explainedError(store.error)) : card(t("versions"), versionsTable(store))];
 
-  const tag = h("input", { value: "curated", required: true, pattern: "[A-Za-z0-9_][A-Za-z0-9_.\\-]{0,99}", title: t("build.tag_rule") });
-  const unmarked = h("input", { type: "checkbox", onchange: () => update(store) });
-  const startBuild = act(async () => update(await api(path("stores", name, id, "build"), "POST", { tag: tag.value, unmarked: unmarked.checked })));
+  const draft = draftOf(`store/${name}`, {});
+  const tag = draftInput(draft, "tag", { required: true, pattern: "[A-Za-z0-9_][A-Za-z0-9_.\\-]{0,99}", title: t("build.tag_rule") }, "curated");
+  const unmarked = draftInput(draft, "unmarked", { type: "checkbox" }, false, () => update(store));
+  const startBuild = act(async () => update(await change(path("stores", name, id, "build"), "POST", { tag: tag.value, unmarked: unmarked.checked })));
   const submit = h("button.primary", {}, t("build"));
   const form = h("form.row", { onsubmit: startBuild }, field(t("build.tag"), tag), h("label.check", {}, unmarked, t("build.unmarked")), submit);
-  const offer = ({ fuller }) =>
-    fuller ? h("a.button.primary", { href: address("datasets", name, fuller) }, t("target.open")) : h("button.primary", { onclick: () => form.requestSubmit() }, t("target.build"));
+  const help = region(({ layers, derived }) => h("p.faint", {}, [t("build.help"), derived && t("build.derived"), layers.length && t("build.layers")].filter(Boolean).join(" ")));
   const news = region((now) => [
-    now.lacking > 0 && notice("warn", t("build.lacking", { count: now.lacking })),
-    targetNotice(now, offer(now)),
+    now.lacks.map(lackingNotice),
+    targetNotice(now, !now.lacks.length && h("button.primary", { onclick: () => form.requestSubmit() }, t("target.build"))),
     buildProgress(now),
   ]);
   const versions = region((now) => versionsTable(now, id));
   const compare = region((now) => now.length > 1 && h("details", {}, h("summary", {}, t("diff")), comparison(name, now)));
   const onchange = (event) => (location.hash = address("datasets", name, event.target.value));
   const choice = region((now) => field(t("version"), h("select", { onchange }, now.map((version) => option(version.id, versionLabel(version), id)))));
-  const tally = region(({ marks, episodes, layers }) => {
-    const counts = { ...marks, unmarked: episodes - KINDS.reduce((sum, kind) => sum + marks[kind], 0) };
-    return [
-      h("div.tiles", {}, Object.entries(counts).map(([kind, total]) => h(`div.tile.${kind}`, {}, h("b", {}, count(total)), t(`mark.${kind}`)))),
-      h("p.faint", {}, t("build.help"), layers.length > 0 && [" ", t("build.layers")]),
-    ];
-  });
+  const [tally, progress] = [region(tiles), region(targetProgress)];
 
   function update(now) {
     store = now;
+    const { marks, target, build } = store;
     const version = readable().find((each) => each.id === id);
-    const building = ["checking", "writing"].includes(store.build?.state);
-    const lacking = version ? store.marks.approved - version.marks.approved : 0;
-    const fuller = lacking > 0 && readable().find((each) => each.marks.approved > version.marks.approved)?.id;
-    news.show({ name, lacking, fuller, build: store.build, ready: store.ready && !building, marks: store.marks, target: store.target });
+    const building = ["checking", "writing"].includes(build?.state);
+    const lacks = version ? ["approved", "held_out"].map((kind) => lacking(store, version, kind)).filter(Boolean) : [];
+    news.show({ name, lacks, build, ready: store.ready && !building, marks, target });
+    progress.show({ marks, target });
     versions.show({ name, versions: store.versions });
     [compare, choice].forEach((part) => part.show(readable().map((each) => ({ id: each.id, tags: each.tags }))));
-    if (version) tally.show(version);
+    if (version) [tally, help].forEach((part) => part.show(version));
     submit.disabled = building || !version || !(unmarked.checked || version.marks.approved);
   }
 
+  let listed = store.digest; // of the marks that the rows show
   const list = await episodeList(name, id, update);
   update(store);
   poll(signal, 1, async () => {
-    const [before, now] = [store, await api(path("stores", name))];
-    if (store !== before) return; // a mark was made meanwhile, so this answer may be the older one
-    update(now);
-    if (now.digest !== before.digest) await list.load();
+    update(await read(path("stores", name)));
+    const { digest } = store;
+    if (digest !== listed) await list.refreshMarks();
+    listed = digest;
   });
+  // Whatever comes and goes is below the list, so that it never moves a mark's button from under the pointer.
   return [
     crumbs,
+    card(t("episodes"), tally, h("div.row", {}, choice, list.filter), list.body),
+    card(t("build.title"), help, h("div.row.spread", {}, form, targetForm(store, draft, update)), progress, news),
     card(t("versions"), versions, compare),
-    card(t("build.title"), tally, h("div.row.spread", {}, form, targetForm(store, update)), news),
-    card(t("episodes"), h("div.row", {}, choice, list.filter), list.body),
   ];
 }

@@ -1,5 +1,6 @@
 // The list of stores, and the parts of it that other pages share.
-import { api, poll } from "./api.js";
+import { explainedError, poll } from "./actions.js";
+import { read } from "./api.js";
 import { address, badge, card, h, notice, region, shortId, table } from "./dom.js";
 import { bytes, count, date, figure, t } from "./language.js";
 
@@ -17,7 +18,7 @@ export function versionsTable(store, chosen) {
   const name = (version) => [
     version.error ? shortId(version.id) : h("a", { href: address("datasets", store.name, version.id) }, shortId(version.id)),
     version.tags.map((tag) => badge("tag", tag)),
-    version.error && h("div.bad-text", {}, version.error),
+    version.error && h("div.bad-text", {}, explainedError(version.error)),
   ];
   const columns = [
     ["version", name, "wide"],
@@ -31,6 +32,9 @@ export function versionsTable(store, chosen) {
   return table(columns, store.versions, (version) => version.id === chosen && "chosen");
 }
 
+export const targetProgress = ({ marks, target }) =>
+  target && h("div.steps.target", {}, h("progress", { max: target, value: marks.approved }), t("target.progress", { approved: marks.approved, target }));
+
 export const targetNotice = (store, offer) =>
   store.ready && notice("good", h("span", {}, t("target.reached", { approved: store.marks.approved, target: store.target })), offer);
 
@@ -38,14 +42,15 @@ function storeCard(store) {
   const href = address("datasets", store.name);
   return card(
     h("a", { href }, store.name),
-    store.error ? notice("bad", store.error) : versionsTable(store),
+    store.error ? notice("bad", explainedError(store.error)) : versionsTable(store),
+    targetProgress(store),
     targetNotice(store, h("a.button.primary", { href }, t("target.open"))),
   );
 }
 
 export async function storesPage(signal) {
   const list = region(({ folder, stores }) => (stores.length ? stores.map(storeCard) : card(null, howToMakeOne(folder))));
-  const refresh = async () => list.show(await api("stores"));
+  const refresh = async () => list.show(await read("stores"));
   await refresh();
   poll(signal, 3, refresh);
   return [h("h1", {}, t("nav.datasets")), list];
