@@ -215,7 +215,7 @@ class Preprocessor:
     def resize_image(self, image: Any) -> Pixels:
         if not isinstance(image, Image.Image):
             array = np.asarray(image)
-            if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
+            if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
                 raise ConfigError(f"A picture must be uint8 (H, W, 3), not {array.dtype} {array.shape}.")
             image = Image.fromarray(array)
         return resized(image.convert("RGB"), self.image_size, self.resize)

@@ -108,7 +108,8 @@ def _compare(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> object:
     own = [place for place, ref in enumerate(record.refs) if ref.endswith(version.id)]
     place = checkpoint.place(own[0] if own and arguments.dataset is None else arguments.dataset)
     controller = load_policy(checkpoint.folder, dataset=place, device=arguments.device)
-    replay = offline.Replay(controller, version, record.strides[place] if record.strides else 1)
+    stride = record.strides[place] if record.strides else 1
+    replay = offline.Replay(controller, version, stride, record.action_kinds[place] if record.action_kinds else None)
     split = arguments.split or "val"
     score = offline.score(replay, version, split, samples)
     plots.draw(score, offline.traces(replay, version, split), path)

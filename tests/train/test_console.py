@@ -119,6 +119,18 @@ def test_a_held_out_episode_never_reaches_training(console, home, recording, run
 
 
 @pytest.mark.slow
+def test_a_build_takes_what_is_left_of_a_correction_and_is_told_of_after_a_mark_meanwhile(console, home, recording):
+    whole = build(recording, home / "stores/cut", val_ratio=0)
+    cut = build(recording, whole.store, val_ratio=0, edits=[{"episode": 1, "start": 3, "stop": 10}])
+    console.send("PUT", f"stores/cut/{whole.id}/episodes/1/correction", {"start": 1, "stop": 8})
+    console.send("POST", f"stores/cut/{cut.id}/build", {"unmarked": True})
+    console.send("PUT", f"stores/cut/{cut.id}/marks", {"episodes": [0], "mark": "approved"})
+    id = wait_until(lambda: console.get("stores/cut")["build"]["id"])
+    assert load_version(f"{whole.store}@{id}").episodes[["first_frame", "length"]][1].tolist() == (3, 5)
+    shutil.rmtree(whole.store)
+
+
+@pytest.mark.slow
 def test_a_run_outlives_its_console_and_a_crash_is_explained(console, home, arm):
     with consoles.serve(home / "stores", home / "runs") as brief:
         name = brief.send("POST", "runs", {"store": "arm", "version": arm.id, **TINY})["name"]

@@ -43,6 +43,8 @@ def test_eval_gives_the_errors_of_each_dimension_and_step_beside_staying_still(r
     assert len(Image.open(tmp_path / "eval-6.png").getcolors(1 << 20)) > 10
     assert f"on 12 val samples of {arm.ref}" in run("eval", trained)[1]
     assert "The policy's action is" in run("eval", trained, "--data", rover)[2]
+    speeds = fit(arm, tmp_path / "speeds", policy=COUNTING, chunk=1, action_kind="velocity", **SMALL).run
+    assert json.loads(run("eval", speeds, "--json")[1])["by_dimension"][0][1]["still"] == actions[:, 0].mean()
     assert "Choose one" in run("eval", trained, "--data", arm, "--episodes", 3)[2]
 
 
@@ -118,6 +120,7 @@ def test_a_wrong_message_gets_an_error_and_the_server_lives_on(address):
             (good | {"state": np.full(3, np.nan)}, "not finite"),
             (good | {"state": pointers}, "does not have numbers"),
             (good | {"images": {"elsewhere": np.zeros((8, 8, 3), np.uint8)}}, "elsewhere"),
+            (good | {"images": dict.fromkeys(good["images"], np.zeros((0, 8, 3), np.uint8))}, "A picture must be"),
             (good | {"prompt": 3}, "must be text"),
         ]:
             with pytest.raises(RuntimeError, match=error):

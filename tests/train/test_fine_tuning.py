@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import numpy as np
@@ -82,6 +83,7 @@ def test_the_loaders_options_come_from_flags_and_yaml_and_a_resume_keeps_them(ru
     assert [robot.model.spec.action_dim for robot in robots] == [8, 8]
     assert [bool(robot.preprocessor.relative) for robot in robots] == [True, False]
     settings = json.loads((tmp_path / "run/config.json").read_text())["settings"]
+    assert settings["weights"] == [3, 7]
     assert float(settings["loader"]["augment_brightness"]) == 0.5
     assert run("train", "--resume", tmp_path / "run", "--steps", 4)[0] == 0
     assert "--action-dim was 8" in run("train", "--resume", tmp_path / "run", "--action-dim", 9)[2]
@@ -100,6 +102,21 @@ def test_a_policy_with_windows_remembers_on_the_robot_what_it_saw_in_training(ru
     images = dict.fromkeys(("front", "wrist"), np.zeros((4, 4, 3), np.uint8))
     actions = [robot({"images": images, "state": state, "instruction": ""}) for state in raw]
     np.testing.assert_allclose(actions, expected, atol=1e-4)
+    assert load_policy(fit(arm, tmp_path / "tuned", init=tmp_path, steps=1, num_workers=1).run).reach == 2
+
+
+@pytest.mark.slow
+def test_a_requeued_job_and_a_moved_store_resume_and_fine_tuning_stays_relative(run, arm, tmp_path, caplog):
+    store, options = shutil.copytree(arm.store, tmp_path / "arm"), SMALL | {"policy": AFFINE, "steps": 2}
+    selection = {"statistics": store, "stride": 2, "episodes": {str(store): "0:2"}}
+    first = fit(store, tmp_path / "first", **selection, **options).run
+    again = flags(**selection | {"episodes": json.dumps(selection["episodes"])}, **options | {"steps": 3})
+    assert run("train", store, "--resume", first, *again)[0] == 0
+    assert fit(store.rename(tmp_path / "moved"), resume=first, steps=4).finished
+    first = fit(arm, tmp_path / "relative", relative={0: 0}, **options).run
+    assert load_policy(fit(arm, tmp_path / "same", init=first, **options).run).preprocessor.relative == ((0, 0),)
+    fit(arm, tmp_path / "absolute", init=first, relative=False, **options)
+    assert "were relative, and these are not" in caplog.text
 
 
 @pytest.mark.slow

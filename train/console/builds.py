@@ -14,7 +14,8 @@ import yaml
 from roboshard.cli import ROBOSHARD
 from roboshard.store import check_tag
 from roboshard.store.episode_ranges import Ranges
-from roboshard.store.marks import Marks
+from roboshard.store.marks import Correction, Marks
+from roboshard.store.playback import Playback
 from roboshard.store.version import Version
 from roboshard.train.console.datasets import Datasets, Json
 from roboshard.train.console.guard import Refusal
@@ -47,11 +48,18 @@ class Build:
     total: int = 0
     id: str = ""
     error: str = ""
-    marks: str = ""  # the digest of those that it is built from
+    marks: str = ""  # their digest when it ended
 
     @property
     def has_ended(self) -> bool:
         return self.state in ("built", "failed")
+
+
+def _edit(episode: Playback, correction: Correction) -> dict[str, Any]:
+    """A bound that was set on a longer cut of the episode cuts nothing more from this one."""
+    start = correction.start if (correction.start or 0) > episode.first_frame else None
+    stop = correction.stop if (correction.stop or 0) < episode.first_frame + episode.length else None
+    return {"episode": episode.number, "instruction": correction.instruction, "start": start, "stop": stop}
 
 
 def recipe(base: Version, all_marks: Marks, unmarked: bool) -> dict[str, Any]:
@@ -67,7 +75,7 @@ def recipe(base: Version, all_marks: Marks, unmarked: bool) -> dict[str, Any]:
     corrections = all_marks.corrections_on(base)
     corrected = np.intersect1d(numbers[taken], list(corrections)).astype(int).tolist()
     return {
-        "edits": [{"episode": number, **asdict(corrections[number])} for number in corrected] or None,
+        "edits": [_edit(Playback.of(base, number), corrections[number]) for number in corrected] or None,
         "episodes": str(Ranges.of(numbers[taken])),
         "val_episodes": str(Ranges.of(numbers[held_out])) or None,
     }
@@ -82,13 +90,13 @@ class Builds:
         self.latest: dict[str, Build] = {}
 
     def describe(self, name: str) -> Json:
-        """The store with its build. One that has ended is told of until the marks change, or its version goes."""
+        """The store with its build. One that has ended is told of until the marks change again, or its version goes."""
         # The build is read first, so that one which has ended always finds its version listed.
         build = replace(self.latest[name]) if name in self.latest else None
         store = self._datasets.describe(name)
         if build and build.has_ended:
             is_gone = build.id and build.id not in (version["id"] for version in store["versions"])
-            build = None if is_gone or build.marks != store.get("digest") else build
+            build = None if is_gone or build.marks != store.get("digest", "") else build
         return store | {"build": build and asdict(build)}
 
     def start(self, name: str, id: str, tag: str, unmarked: bool) -> None:
@@ -97,18 +105,18 @@ class Builds:
         with self._starting:
             if name in self.latest and not self.latest[name].has_ended:
                 raise Refusal(409, "building")
-            self.latest[name] = Build(marks=marks.digest())
+            self.latest[name] = Build()
         threading.Thread(target=self._run, args=(name, base, marks, options), daemon=True).start()
 
     def _run(self, name: str, base: Version, marks: Marks, options: dict[str, Any]) -> None:
-        build = self.latest[name]
         try:
             id = self._follow(name, base, options)
             if len(marks.on(base).numbers("approved")) >= marks.count("approved"):
-                self._datasets.change_marks(name, lambda now: replace(now, built=now.digest() == build.marks))
-            build.id, build.state = id, "built"
+                self._datasets.change_marks(name, lambda now: replace(now, built=now.digest() == marks.digest()))
+            outcome = Build("built", id=id)
         except Exception as error:  # whatever it was, the page must not go on showing progress
-            build.error, build.state = without_advice(str(error))[:_MOST_SHOWN], "failed"
+            outcome = Build("failed", error=without_advice(str(error))[:_MOST_SHOWN])
+        self.latest[name] = replace(outcome, marks=self._datasets.describe(name).get("digest", ""))
 
     def _follow(self, name: str, base: Version, options: dict[str, Any]) -> str:
         """Run the command, keep the store's progress up to date, and return the new version's id."""

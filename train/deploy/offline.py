@@ -65,9 +65,10 @@ class Replay:
         controller: The policy.
         version: The recordings.
         stride: The steps that one of the policy's stands for.
+        action_kind: "position" or "velocity", if the run was told. Otherwise each dimension is judged by itself.
     """
 
-    def __init__(self, controller: Controller, version: Version, stride: int) -> None:
+    def __init__(self, controller: Controller, version: Version, stride: int, action_kind: str | None) -> None:
         self._controller, self._version, self._stride = controller, version, stride
         preprocessor, spec = controller.preprocessor, controller.model.spec
         self._kept = sorted(preprocessor.action_order) or list(range(preprocessor.action.width))
@@ -75,7 +76,9 @@ class Replay:
         self.names = [version.manifest.action.names[place] for place in self._kept]
         self._layer = version.layer("clip") if spec.observe == "latents" or spec.text_encoder == "stored" else None
         view = open_view(version, str(version), ViewOptions(split="all", layer="clip" if self._layer else None))
-        self._is_change = np.isin(self._kept, Actions(view).changes())
+        actions = Actions(view)
+        moving = [place for place in self._kept if action_kind == "velocity" and not actions.is_gripper(place)]
+        self._is_change = np.isin(self._kept, moving if action_kind else actions.changes())
 
     def _check(self) -> None:
         preprocessor, manifest = self._controller.preprocessor, self._version.manifest

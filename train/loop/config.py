@@ -45,6 +45,13 @@ def _action_kind(name: str, value: Any) -> Any:
     )
 
 
+def _as_text(value: Any) -> Any:
+    """With its numbers as a flag gives them, since the loader's options are kept as they were given."""
+    if isinstance(value, Mapping):
+        return {key: _as_text(each) for key, each in value.items()}
+    return list(map(_as_text, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def _decay(name: str, value: Any) -> float | None:
     decay = real(0, 1)(name, value)
     if decay == 1:
@@ -140,15 +147,16 @@ class TrainConfig:
     def needs_layer(self) -> bool:
         return self.observe == "latents" or bool(self.predict_latents) or self.text_encoder == "stored"
 
-    def resumed(self, given: Mapping[str, Any]) -> "TrainConfig":
+    def overridden(self, given: Mapping[str, Any]) -> "TrainConfig":
         """These settings with the given ones on top. The GPUs are chosen anew, since the machine may be another."""
         changes = {key: value for key, value in given.items() if value is not None}
-        changed = self.parse(asdict(replace(self, gpus=None)) | changes)
+        return self.parse(asdict(replace(self, gpus=None)) | changes)
+
+    def check_resumable_as(self, changed: "TrainConfig") -> None:
         before, after = vars(self) | self.loader, vars(changed) | changed.loader
         of_samples = (key for key in loader_options.for_loader(changed.loader) if key not in loader_options.READING)
         for key in (*_FIXED, *of_samples):
-            if after[key] != (was := before.get(key)):
+            if _as_text(after[key]) != _as_text(was := before.get(key)):
                 raise ConfigError(
                     f"{flag(key)} was {'not set' if was is None else was}, and --resume cannot change it."
                 )
-        return changed

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from roboshard.config.settings import integer
+from roboshard.config.settings import integer, text
 from roboshard.errors import ConfigError, RoboshardError
 from roboshard.loaders import ShardLoader
 from roboshard.loaders.batching.device import upload
@@ -80,6 +80,10 @@ class Data:
         self.names = [preprocessor.dataset for preprocessor in self.preprocessors]
         strides = per_dataset(integer(1))("--stride", options.get("stride", 1))
         self.strides = [strides.get(ref, name) or 1 for ref, name in zip(refs, self.names, strict=True)]
+        kinds = per_dataset(text)("--action-kind", config.action_kind) if config.action_kind else None
+        self.action_kinds = [
+            kinds.get(ref, name) if kinds else None for ref, name in zip(refs, self.names, strict=True)
+        ]
         held_out = config.eval_freq and any(count_samples(version, "val") for version in self._versions)
         # A validation takes only an epoch's first samples, so reading runs for later ones would be wasted.
         options |= {"num_workers": 1, "order": "global", "read_ahead": None}

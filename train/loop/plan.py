@@ -9,6 +9,9 @@ from typing import Any
 
 from roboshard.config import settings
 from roboshard.errors import ConfigError
+from roboshard.loaders import Preprocessor
+from roboshard.loaders.options import ViewOptions
+from roboshard.loaders.views.mixture import open_mixture
 from roboshard.store import load_version
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.marks import Marks
@@ -81,7 +84,7 @@ class _Shaped:
     spec: dict[str, Any] | None = None
 
 
-def _from_init(options: Mapping[str, Any]) -> dict[str, Any]:
+def _from_init(options: Mapping[str, Any], versions: list[Version]) -> dict[str, Any]:
     """With the checkpoint of --init pinned, and its model wherever the options name no other."""
     folder = find_checkpoint(settings.text("--init", options["init"])).absolute()
     spec = read_record(folder / "checkpoint.json", _Shaped).spec
@@ -90,6 +93,12 @@ def _from_init(options: Mapping[str, Any]) -> dict[str, Any]:
     model = {key: spec[key] for key in ("policy", "size", "text_encoder", "observe", "predict_latents", "chunk")}
     if model["text_encoder"] == "none":  # the new data may have instructions that differ
         del model["text_encoder"]
+    if options.get("policy", spec["policy"]) == spec["policy"]:
+        model |= {key: spec[key] for key in ("history", "windows") if spec.get(key)}
+    robot = Preprocessor.load(folder / "preprocessor.json")
+    names = [(version.manifest.state.names, version.manifest.action.names) for version in versions]
+    if robot.relative and all(own == (robot.state.names, robot.action.names) for own in names):
+        model |= {"relative": dict(robot.relative), "action_kind": "position"}
     return model | dict(options) | {"init": str(folder)}
 
 
@@ -100,21 +109,54 @@ def _by_pinned_refs(value: Any, pinned: Mapping[str, str]) -> Any:
     return {pinned.get(key, key): _by_pinned_refs(own, pinned) for key, own in value.items()}
 
 
-def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
-    config = TrainConfig.parse(_from_init(options) if options.get("init") else options)
+def _pinned(config: TrainConfig, pinned: Mapping[str, str]) -> TrainConfig:
+    """With every reference in its settings as STORE@ID. `pinned` has that for each dataset's other spellings."""
+    slots = config.cameras
+    if isinstance(slots, Mapping):
+        slots = {slot: _by_pinned_refs(names, pinned) for slot, names in slots.items()}
+    loader = {key: _by_pinned_refs(value, pinned) for key, value in config.loader.items()}
+    if (statistics := loader.get("statistics", "pooled")).lower() != "pooled":
+        loader["statistics"] = pinned.get(statistics) or str(load_version(statistics))
+    by_dataset = {key: _by_pinned_refs(getattr(config, key), pinned) for key in ("relative", "action_kind")}
+    return replace(config, cameras=slots, loader=loader, **by_dataset)
+
+
+def _spellings(refs: Any, versions: list[Version]) -> dict[str, str]:
+    given = refs if isinstance(refs, list | tuple) else [refs]
+    return dict(zip(map(str, given), map(str, versions), strict=True))
+
+
+def _sizes(versions: list[Version], config: TrainConfig) -> list[float]:
+    """The default weights: each dataset's steps, less those that the loader's options leave out."""
+    options = loader_options.for_loader(config.loader)
+    if len(versions) == 1 or not options:
+        return [float(count_samples(version, "train") or 1) for version in versions]
+    options |= {key: getattr(config, key) for key in ("cameras", "chunk", "action_kind")}
+    view = settings.parse(ViewOptions, options, settings.flag)
+    return list(map(float, open_mixture(list(map(str, versions)), view, None).weights))
+
+
+def _check_needs(config: TrainConfig) -> None:
     unused = [key for key in loader_options.FOR_OWN_POLICIES if key in config.loader]
     if unused and config.policy in ("act", "flow"):
-        raise ConfigError(
-            f"{config.policy} would not look at what {settings.flag(unused[0])} adds. It is for your own."
-        )
+        found = f"{config.policy} would not look at what {settings.flag(unused[0])} adds"
+        raise ConfigError(f"{found}. It is for a policy of your own.")
     if config.wandb and not find_spec("wandb"):
         raise ConfigError("--wandb needs the extra of that name: from a checkout, `pip install '.[wandb]'`.")
+
+
+def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
+    config = TrainConfig.parse(options)
     if not refs or not output:
         raise ConfigError("Give a REF and --output DIR, or --resume RUN.")
     versions = _open(refs)
     for version in versions:
         _check_marks(version)
-    weights = config.weights or [float(count_samples(version, "train") or 1) for version in versions]
+    if config.init:
+        config = TrainConfig.parse(_from_init(options, versions))
+    _check_needs(config)
+    config = _pinned(config, _spellings(refs, versions))
+    weights = config.weights or _sizes(versions, config)
     if len(weights) != len(versions):
         raise ConfigError(f"--weights has {len(weights)} numbers for {len(versions)} datasets.")
     files = ((key, getattr(config, key)) for key in ("backbone_weights", "text_encoder"))
@@ -123,16 +165,6 @@ def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
         for key, name in files
         if name not in (None, "none", "words", "stored") and os.path.exists(name)
     }
-    given = map(str, refs if isinstance(refs, list | tuple) else [refs])
-    pinned = dict(zip(given, map(str, versions), strict=True))
-    slots = config.cameras
-    if isinstance(slots, Mapping):
-        slots = {slot: _by_pinned_refs(names, pinned) for slot, names in slots.items()}
-    loader = {key: _by_pinned_refs(value, pinned) for key, value in config.loader.items()}
-    if loader.get("statistics", "pooled").lower() != "pooled":
-        loader["statistics"] = str(load_version(loader["statistics"]))
-    by_dataset = {key: _by_pinned_refs(getattr(config, key), pinned) for key in ("relative", "action_kind")}
-    config = replace(config, cameras=slots, loader=loader, **by_dataset)
     is_local = all(version.storage.is_local for version in versions)
     order = config.order or ("global" if is_local else "interleaved")
     config = replace(config, weights=weights, order=order, job_name=config.job_name or config.policy, **absolute)
@@ -145,12 +177,14 @@ def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, A
         raise ConfigError(f"{resume} is a PPO run. Go on with `roboshard ppo --resume`.")
     if options.get("init") and record.settings.get("init"):  # a requeued job has all the first one's flags
         options = {key: value for key, value in options.items() if key != "init"}
-    config = TrainConfig.parse({"order": "global"} | record.settings).resumed(options)
-    pinned = [ref.rpartition("@")[2] for ref in record.refs]
     versions = _open(refs or record.refs)
-    if [version.id for version in versions] != pinned:
+    if [version.id for version in versions] != [ref.rpartition("@")[2] for ref in record.refs]:
         found = f"{resume} trained on {', '.join(record.refs)}, not on {', '.join(map(str, versions))}"
         raise ConfigError(f"{found}. Leave out REF, or name those versions.")
+    spellings = _spellings(record.refs, versions) | _spellings(refs or record.refs, versions)  # a store may have moved
+    saved = _pinned(TrainConfig.parse({"order": "global"} | record.settings), spellings)
+    config = _pinned(saved.overridden(options), spellings)
+    saved.check_resumable_as(config)
     if start.step > config.steps:
         raise ConfigError(f"The checkpoint is at step {start.step}, past --steps {config.steps}.")
     return Plan(**vars(start), refs=tuple(map(str, versions)), config=config)

@@ -42,6 +42,8 @@ def _new_policy(config: TrainConfig, data: Data, world: World) -> Policy:
             backbone.load_pretrained(weights)
     if earlier:
         _start_from(earlier, policy, world)
+        if world.rank == 0 and earlier.preprocessor(0).relative and not data.preprocessors[0].relative:
+            _log.warning("The actions of --init were relative, and these are not. --relative makes them so.")
     return policy
 
 
@@ -176,6 +178,7 @@ class Trainer:
             datasets=data.names,
             spec=self.policy.spec,
             strides=data.strides,
+            action_kinds=data.action_kinds,
             loader=loader,
             random={"seed": self.config.seed, "samples": seen},
             window=asdict(learner.window),

@@ -36,6 +36,7 @@ class CheckpointRecord:
 
     # After imitation:
     strides: list[int] = field(default_factory=list)  # of each dataset
+    action_kinds: list[str | None] = field(default_factory=list)  # likewise, where --action-kind said
     loader: dict[str, Any] = field(default_factory=dict)  # its state
     random: dict[str, int] = field(default_factory=dict)  # the seed, and how many samples have drawn noise from it
     window: dict[str, Any] = field(default_factory=dict)  # the sums for the next line of metrics
