@@ -157,7 +157,7 @@ def test_a_run_shows_in_the_console_which_can_stop_and_resume_it(tmp_path):
     with consoles.serve(tmp_path / "stores", tmp_path / "runs") as console, subprocess.Popen(arguments) as process:
         try:
             wait_until(lambda: console.get("runs"))
-            assert reaches("running", 256)["curves"]["episode_return"]
+            assert reaches("running", 256)["curves"]["points"]["episode_return"]
             console.send("POST", "runs/p/stop")
             assert process.wait(60) == 143
             stopped = reaches("stopped")
