@@ -58,6 +58,8 @@ def _provenance(gathered: Gathered, destination: Destination, plan: Plan, flags:
     colour_cameras = (camera.key for camera in context.description.cameras if camera.has_files and camera.is_colour)
     stored = plan.format.cameras + plan.format.depth
     source = locations[0] if len(locations) == 1 else ""
+    if "stats_from" in flags:  # by its id, since a tag moves
+        flags = flags | {"stats_from": str(destination.pinned)}
     return Provenance(
         created=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
         host=platform.node(),
@@ -70,14 +72,9 @@ def _provenance(gathered: Gathered, destination: Destination, plan: Plan, flags:
         has_recorded_size=bool(source and parent and keeps_recorded_size(parent, stored)),
         origins=gathered.origins.spans,
         robot_types=_robot_types(gathered, [base, *versions] if base else versions),
-        flags={"source": source or locations, **flags} | _pinned_flag(flags, destination),
-        like=for_a_recording(flags | _pinned_flag(flags, destination), base or parent, is_source=parent is not None),
+        flags={"source": source or locations, **flags},
+        like=for_a_recording(flags, base or parent, is_source=parent is not None),
     )
-
-
-def _pinned_flag(flags: Flags, destination: Destination) -> Flags:
-    """By its id, since a tag moves."""
-    return {"stats_from": str(destination.pinned)} if "stats_from" in flags else {}
 
 
 def _robot_types(gathered: Gathered, earlier: list[Version]) -> list[str]:

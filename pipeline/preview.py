@@ -4,7 +4,6 @@ import argparse
 import logging
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from roboshard.atomic import new_file
@@ -39,8 +38,7 @@ def latent_sheet(episode: Playback, kind: str, vae: str, step: int) -> Image.Ima
     with RangeReader(version, layer.shards) as reader:
         for place, camera in enumerate(layer.cameras):
             if entry["length"][place]:
-                shape = (layer.channels, -1, camera.height // layer.shrink, camera.width // layer.shrink)
-                latent = np.frombuffer(reader.read(entry, place), "<f2").reshape(shape)
+                latent = reader.latent(layer, entry, place)
                 decoded[camera] = models.decode(weights, latent[:, : latent_count(len(steps))])
     return comparison_sheet(episode, steps, decoded)
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from roboshard.cli.main import main
+from tests import servers
 from tests.recordings import Recording
 from tests.support import build
 
@@ -84,3 +85,19 @@ def rover_recording(tmp_path_factory):
 def rover(rover_recording, tmp_path_factory):
     """Another robot, with one camera and other widths. Episode 2 is held out."""
     return build(rover_recording, tmp_path_factory.mktemp("stores") / "rover", val_episodes=2)
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """A client of a server with the empty bucket `robots`. A file that needs objects in it has its own."""
+    with servers.moto("robots") as client:
+        yield client
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch, tmp_path):
+    """In front of that server, for a machine that has fetched nothing yet."""
+    with servers.Proxy(s3.meta.endpoint_url) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("ROBOSHARD_HOME", str(tmp_path / "mirror"))
+        yield server

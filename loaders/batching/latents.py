@@ -45,8 +45,8 @@ def _episode(
 ) -> dict[str, Any]:
     layer, length = view.layer, members["episode"]["length"]
     assert layer
-    camera, times = layer.cameras[0], latent_count(length)
-    shape = (layer.channels, times, camera.height // layer.shrink, camera.width // layer.shrink)
+    times = latent_count(length)
+    shape = layer.latent_shape(times)
     latent = np.zeros((len(latents), *shape), "<f2")
     for slot, body in enumerate(latents):
         if body is not None:

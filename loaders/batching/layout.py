@@ -53,9 +53,7 @@ class SlotLayout:
             self._add(key, (len(offsets), len(mixture.depth_slots), *mixture.size), np.float32)
         view = mixture.views[0]
         if view.layer and view.layer.stride:
-            layer, camera = view.layer, view.layer.cameras[0]
-            times = latent_count(clip_frames(view.version.manifest.chunk, layer))
-            latent = (layer.channels, times, camera.height // layer.shrink, camera.width // layer.shrink)
+            latent = view.layer.latent_shape(latent_count(clip_frames(view.version.manifest.chunk, view.layer)))
             self._add("latent", (len(mixture.latent_slots), *latent), "<f2")
         if form == "imagenet":
             self._add("floats", (cameras, 3, *mixture.size), np.float32)

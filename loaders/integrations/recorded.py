@@ -102,7 +102,7 @@ class RecordedSteps:
 
 def in_split(version: Version, split: str) -> Mask:
     """For each episode. `split` is "train", "val" or "all"."""
-    chosen = np.full(len(version.episodes), True) if split == "all" else version.in_split(split)
+    chosen = version.in_split(split)
     if not chosen.any():
         raise ConfigError(f"{version} has no episode in its {split} split.")
     return chosen

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from roboshard.errors import ConfigError, suggest
-from roboshard.format.layers import record_counts
 from roboshard.format.manifest import Layer
 from roboshard.format.npy import Array
 from roboshard.loaders.options import Dimensions, PerDataset, ViewOptions, Weights
@@ -141,16 +140,14 @@ class View:
         episodes = self.version.episodes[self._episodes(rows)]
         return episodes["start"], episodes["start"] + episodes["length"] - 1
 
-    @cached_property
-    def _first_records(self) -> Ints:
-        counts = record_counts(self.version.episodes["length"], self.layer.stride if self.layer else 1)
-        return np.asarray(np.cumsum(counts) - counts)
-
     def records(self, rows: Ints) -> Ints:
         """The rows of the layer's index for these steps, each of which starts a record."""
         episodes = self._episodes(rows)
         within = rows - self.version.episodes["start"][episodes]
-        return np.asarray(self._first_records[episodes] + within // ((self.layer and self.layer.stride) or 1))
+        return np.asarray(
+            self.version.first_records(self.layer.stride if self.layer else 1)[episodes]
+            + within // ((self.layer and self.layer.stride) or 1)
+        )
 
     def window(self, rows: Ints, offsets: Offsets) -> tuple[Ints, Mask]:
         """The rows at these offsets from each, (N, offsets), and where they are padding."""
@@ -167,7 +164,7 @@ class View:
 def open_view(version: Version, reference: str, options: ViewOptions) -> View:
     name = (options.names and options.names.get(reference)) or version.name
     aliases, manifest, episodes = (reference, name), version.manifest, version.episodes
-    chosen = np.full(len(episodes), True) if options.split == "all" else version.in_split(options.split)
+    chosen = version.in_split(options.split)
     if wanted := options.episodes and options.episodes.get(*aliases):
         if (absent := wanted.unmatched(episodes["number"])).spans:
             raise ConfigError(f"episodes= names {absent}, which {reference} does not have.")

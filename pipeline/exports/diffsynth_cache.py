@@ -3,8 +3,6 @@
 import logging
 from pathlib import Path
 
-import numpy as np
-
 from roboshard.atomic import new_folder
 from roboshard.cli.progress import Progress
 from roboshard.errors import ConfigError
@@ -26,9 +24,7 @@ def export_diffsynth(ref: object, folder: Path, camera: str | None, split: str) 
     layer = next(iter(version.manifest.layers.values()), None)
     if layer is None or layer.text is None:
         raise ConfigError(f"diffsynth needs a version that was built with --latents and --text-encoder; {ref} was not.")
-    numbers = version.episodes["number"][
-        np.full(len(version.episodes), True) if split == "all" else version.in_split(split)
-    ]
+    numbers = version.numbers(split)
     span = (clip_frames(version.manifest.chunk, layer) - 1) * layer.frame_step
     written = padded = 0
     with (

@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from roboshard.atomic import new_file, remove_drafts
 from roboshard.cli.progress import Progress
 from roboshard.config import settings
@@ -42,10 +40,7 @@ class LayerReader(RangeReader):
         """bfloat16 (C, T, h, w)."""
         import torch
 
-        layer, camera = self._layer, self.camera
-        values = np.frombuffer(self.read(episode.record(layer, step), self._field), "<f2")
-        shape = (layer.channels, -1, camera.height // layer.shrink, camera.width // layer.shrink)
-        return torch.tensor(values.reshape(shape)).bfloat16()
+        return torch.tensor(self.latent(self._layer, episode.record(self._layer, step), self._field)).bfloat16()
 
     def context(self, episode: Playback, step: int) -> "torch.Tensor":
         """bfloat16 (1, 512, D)."""

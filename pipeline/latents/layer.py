@@ -174,8 +174,10 @@ class LayerBuilder:
 
     def _dtype(self, on_cluster_gpus: bool) -> str:
         """A cluster's machines may differ, and more may join, so none of them is asked."""
-        if self.joins or self.recipe.latent_dtype:
-            return self.joins.dtype if self.joins else str(self.recipe.latent_dtype)
+        if self.joins:
+            return self.joins.dtype
+        if self.recipe.latent_dtype:
+            return self.recipe.latent_dtype
         if self.recipe.ray:
             return "bfloat16" if on_cluster_gpus else "float32"
         return models.fastest_dtype()

@@ -96,6 +96,10 @@ class Layer:
     text: TextEmbeddings | None
     frame_step: Annotated[int, msgspec.Meta(ge=1)] = 1  # steps from one frame of a clip to the next
 
+    def latent_shape(self, times: int) -> tuple[int, int, int, int]:
+        """(C, T, h, w) of one camera. They all have the same size."""
+        return self.channels, times, self.cameras[0].height // self.shrink, self.cameras[0].width // self.shrink
+
 
 @dataclass(frozen=True)
 class Manifest:

@@ -48,10 +48,6 @@ class Origins:
     def before(self, number: int) -> "Origins":
         return Origins(replace(span, stop=min(span.stop, number)) for span in self.spans if span.start < number)
 
-    @property
-    def sources(self) -> list[str]:
-        return list(dict.fromkeys(span.source for span in self.spans))
-
     def aside(self, number: int) -> str:
         """What a message adds after an episode's number, if that alone would not lead to it."""
         origin = self.find(number)

@@ -13,7 +13,6 @@ from typing_extensions import Self
 from roboshard.errors import ConfigError, DamagedError
 from roboshard.format.codecs import DecodedJpeg, FrameCodec, open_codec
 from roboshard.format.fields import Field
-from roboshard.format.layers import record_counts
 from roboshard.format.manifest import SPLITS, Layer, Shard
 from roboshard.format.npy import Array
 from roboshard.store.episode_ranges import Ranges
@@ -48,6 +47,10 @@ class RangeReader:
             raise DamagedError(f"{found}. `roboshard verify` says more.")
         return data
 
+    def latent(self, layer: Layer, entry: Any, camera: int) -> Array:
+        """float16 (C, T, h, w), from a row of the layer's index."""
+        return np.frombuffer(self.read(entry, camera), "<f2").reshape(layer.latent_shape(-1))
+
 
 @dataclass(frozen=True)
 class Playback:
@@ -77,9 +80,8 @@ class Playback:
 
     def record(self, layer: Layer, step: int) -> Any:
         """The row of a layer's index for the record that begins at this step."""
-        episodes = self.version.episodes
-        earlier = episodes["length"][episodes["start"] < self.start]
-        row = int(record_counts(earlier, layer.stride).sum()) + (step // layer.stride if layer.stride else 0)
+        first = self.version.first_records(layer.stride)[bisect_left(self.version.episodes["number"], self.number)]
+        row = int(first) + (step // layer.stride if layer.stride else 0)
         return self.version.table(layer.index).span(row, row + 1)[0]
 
     def pictures(self, steps: Sequence[int]) -> Iterator[list[Pixels | None]]:

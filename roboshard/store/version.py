@@ -10,7 +10,8 @@ import numpy as np
 
 from roboshard.errors import DamagedError, StoreError
 from roboshard.format.index import EPISODE, index_dtype
-from roboshard.format.manifest import SPLITS, Blob, Layer, Manifest, Split, Table, TextEmbeddings, object_path
+from roboshard.format.layers import record_counts
+from roboshard.format.manifest import SPLITS, Blob, Layer, Manifest, Table, TextEmbeddings, object_path
 from roboshard.format.npy import Array
 from roboshard.format.sample import MAX_DESCRIPTION, NumbersLayout
 from roboshard.format.tables import MappedTable
@@ -27,6 +28,7 @@ class Version:
         self.id = id
         self.manifest = manifest
         self._tables: dict[Table, MappedTable] = {}
+        self._first_records: dict[int | None, Ints] = {}  # by a layer's stride
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Version, (self.storage, self.id, self.manifest)
@@ -82,11 +84,20 @@ class Version:
         return rows
 
     def in_split(self, split: str) -> Mask:
-        """For each episode."""
+        """For each episode. `split` is "train", "val" or "all"."""
+        if split == "all":
+            return np.full(len(self.episodes), True)
         return np.asarray(self.episodes["split"] == SPLITS.index(split))
 
-    def numbers(self, split: Split) -> Ints:
+    def numbers(self, split: str) -> Ints:
         return np.asarray(self.episodes["number"][self.in_split(split)])
+
+    def first_records(self, stride: int | None) -> Ints:
+        """For each episode, its first row in the index of a layer with this stride."""
+        if stride not in self._first_records:
+            counts = record_counts(self.episodes["length"], stride)
+            self._first_records[stride] = np.cumsum(counts) - counts
+        return self._first_records[stride]
 
     @cached_property
     def samples(self) -> int:

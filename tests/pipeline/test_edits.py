@@ -13,7 +13,7 @@ from roboshard import ConfigError
 from roboshard.config.episode_table import as_cell, print_table, read_table
 from roboshard.store import load_version
 from roboshard.store.marks import Marks
-from tests.days import Day, steps_of, zarr_day
+from tests.days import Day, steps_of
 from tests.recordings import Recording, shown_in
 from tests.support import build, read_all
 
@@ -31,12 +31,6 @@ SAVED = {
     ),
     "bars": f"episode|instruction|start|stop|drop|note\n1|{PICK}|2|7||shaky\n3||||Y|\n4|||5||\n6|wave||||\n6|wave||||",
 }
-
-
-@pytest.fixture(scope="module")
-def week(tmp_path_factory):
-    root = tmp_path_factory.mktemp("week")
-    return [Day(root / "mon", 1).root, Day(root / "tue", 2, version=2, backwards=True).root, zarr_day(root / "wed", 3)]
 
 
 @pytest.fixture(scope="module")

@@ -27,19 +27,6 @@ RECORD = FEATURES.serialize_example(rlds.fill(FEATURES, {"length": 2}, 0))
 spans = st.lists(st.tuples(st.integers(0, 300), st.integers(0, 300)), max_size=8)
 
 
-@pytest.fixture(scope="module")
-def s3():
-    with servers.moto("robots") as client:
-        yield client
-
-
-@pytest.fixture
-def proxy(s3, monkeypatch):
-    with servers.Proxy(s3.meta.endpoint_url) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        yield server
-
-
 @pytest.fixture
 def uploaded(s3, tmp_path):
     def upload(folder):

@@ -18,19 +18,6 @@ from tests.recordings import Recording, png
 from tests.support import assert_right, build, read_all
 
 
-@pytest.fixture(scope="module")
-def s3():
-    with servers.moto("robots") as client:
-        yield client
-
-
-@pytest.fixture
-def proxy(s3, monkeypatch):
-    with servers.Proxy(s3.meta.endpoint_url) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        yield server
-
-
 def numbers(ref):
     return load_version(ref).episodes["number"].tolist()
 

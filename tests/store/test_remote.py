@@ -36,14 +36,6 @@ def s3(arm, arm_recording):
         yield client
 
 
-@pytest.fixture
-def proxy(s3, monkeypatch, tmp_path):
-    with servers.Proxy(s3.meta.endpoint_url) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        monkeypatch.setenv("ROBOSHARD_HOME", str(tmp_path / "mirror"))
-        yield server
-
-
 def sometimes(*faults, share=0.2, only=""):
     chance = random.Random(0)
     return lambda method, path: chance.choice(faults) if only in path and chance.random() < share else None

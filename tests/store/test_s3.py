@@ -37,14 +37,6 @@ def s3(arm, arm_recording):
         yield client
 
 
-@pytest.fixture
-def proxy(s3, monkeypatch, tmp_path):
-    with servers.Proxy(s3.meta.endpoint_url) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        monkeypatch.setenv("ROBOSHARD_HOME", str(tmp_path / "mirror"))
-        yield server
-
-
 def signed_by(headers):
     """The key and the region of a request."""
     match = re.search(r"Credential=(\w+)/\d+/([\w-]+)/", headers["authorization"] or "")

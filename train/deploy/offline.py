@@ -155,7 +155,7 @@ class Replay:
 
 
 def _episodes(version: Version, split: str) -> list[Playback]:
-    numbers = version.episodes["number"] if split == "all" else version.episodes["number"][version.in_split(split)]
+    numbers = version.numbers(split)
     if not len(numbers):
         raise ConfigError(f"{version} has no {split} episode. Pass --split all, or other --data.")
     return [Playback.of(version, number) for number in numbers.tolist()]

@@ -43,8 +43,8 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
         return LocalStorage(location)
     from roboshard.store.storage import remote, s3  # obstore starts threads, which local users can do without
 
-    kinds = {"s3": s3.S3Storage, "gs": remote.GoogleStorage, "az": remote.AzureStorage}
-    kinds |= {"https": remote.RemoteStorage, "http": remote.RemoteStorage}
+    buckets = {"s3": s3.S3Storage, "gs": remote.GoogleStorage, "az": remote.AzureStorage}
+    kinds = buckets | {"https": remote.RemoteStorage, "http": remote.RemoteStorage}
     scheme = location.partition("://")[0]
     if scheme not in kinds:
         raise ConfigError(f"{location} has the unknown scheme {scheme!r}. {suggest(scheme, kinds)}")

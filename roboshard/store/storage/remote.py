@@ -248,21 +248,20 @@ class RemoteStorage(Storage):
             self._request(path, lambda: self.client.delete(path))
 
 
-class GoogleStorage(RemoteStorage):
+class BucketStorage(RemoteStorage):
+    """The base of the providers that have buckets, and keys for them."""
+
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._bucket = bucket_of(url)
         self._has_keys = not self._bucket.is_anonymous
 
+
+class GoogleStorage(BucketStorage):
     def _connect(self, patience: Patience) -> Client:
         return google_client(self._bucket, self._prefix, patience)
 
 
-class AzureStorage(RemoteStorage):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self._bucket = bucket_of(url)
-        self._has_keys = not self._bucket.is_anonymous
-
+class AzureStorage(BucketStorage):
     def _connect(self, patience: Patience) -> Client:
         return azure_client(self._bucket, self._prefix, patience)

@@ -17,9 +17,9 @@ from roboshard.errors import NotFoundError, RoboshardError
 from roboshard.store.storage import retry
 from roboshard.store.storage.aws import account_for, forget_accounts
 from roboshard.store.storage.base import FileInfo
-from roboshard.store.storage.buckets import bucket_of, variable
+from roboshard.store.storage.buckets import variable
 from roboshard.store.storage.clients import Client, Patience
-from roboshard.store.storage.remote import PARTS_AT_ONCE, RemoteStorage
+from roboshard.store.storage.remote import PARTS_AT_ONCE, BucketStorage
 
 _PART = 16 << 20
 _IN_FLIGHT = 30  # seconds
@@ -35,11 +35,9 @@ def _encryption() -> dict[str, str]:
     return {argument: variable(name) for argument, name in asked.items() if variable(name)}
 
 
-class S3Storage(RemoteStorage):
+class S3Storage(BucketStorage):
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self._bucket = bucket_of(url)
-        self._has_keys = not self._bucket.is_anonymous
         self._found_region = ""  # the server's word, once the configured region has proved wrong
         self._found_at = 0.0
 
