@@ -201,7 +201,7 @@ def test_words_keep_their_order_in_any_script():
 
 
 @pytest.mark.slow
-def test_flow_on_latents_observes_the_present_alone_and_learns_the_future(tmp_path, store):
+def test_flow_on_latents_observes_the_present_alone_and_learns_the_future(tmp_path, store, capsys):
     wan.save_vae(tmp_path / "Wan2.1_VAE.pth"), wan.save_text_encoder(tmp_path)
     layer = {"latents": "clip", "vae": tmp_path, "text_encoder": tmp_path, "latent_size": "16x32", "no_frames": True}
     built = build(Recording(tmp_path / "source", (7, 6, 2)), store, chunk=8, val_episodes=2, **layer)
@@ -222,6 +222,11 @@ def test_flow_on_latents_observes_the_present_alone_and_learns_the_future(tmp_pa
     assert policy.predict_future(policy.prepare(batch)).shape == latent[:, :, :, 1:].shape == (12, 2, 16, 2, 2, 4)
     seen = {"latent": latent[0, :, :, 0], "prompt_emb": batch["prompt_emb"][0], "state": batch["raw_state"][0]}
     assert np.isfinite(robot.chunk(seen)).sum() == 8 * 5
+
+    scoring = ["eval", str(run), "--plot", str(tmp_path / "plot.png"), "--data"]
+    upright = build(tmp_path / "source", tmp_path / "upright", val_episodes=2, **layer | {"latent_size": "32x16"})
+    assert (main([*scoring, built.ref]), main([*scoring, upright.ref])) == (0, 2)
+    assert "and the layer has (2, 16, 3, 4, 2)" in capsys.readouterr().err
 
 
 @pytest.mark.slow

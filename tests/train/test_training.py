@@ -249,6 +249,11 @@ def test_ensembling_and_playing_chunks(arm, tmp_path):
         halving({"images": images})
 
 
+def test_a_relative_cache_dir_is_the_same_folder_on_every_machine(arm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert make_plan({"refs": arm, "output": "run", "cache_dir": "cache"}).config.cache_dir == str(tmp_path / "cache")
+
+
 def test_the_schedule():
     cosine = TrainConfig(lr=1.0, steps=104, warmup_steps=4)
     assert [learning_rate(cosine, step) for step in (1, 4, 5, 55, 104)] == pytest.approx(

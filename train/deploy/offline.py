@@ -134,18 +134,13 @@ class Replay:
         layer, spec = self._layer, self._controller.model.spec
         assert layer
         assert spec.latent_shape
-        cameras, channels, _, *sides = spec.latent_shape
-        if cameras != len(layer.cameras):
-            raise ConfigError(
-                f"The policy observes {cameras} cameras' latents, and the layer has {len(layer.cameras)}."
-            )
+        cameras, channels, times, *sides = spec.latent_shape
+        if (stored := (len(layer.cameras), *layer.latent_shape(times))) != spec.latent_shape:
+            raise ConfigError(f"The policy observes latents of {spec.latent_shape}, and the layer has {stored}.")
+        entry, latent = episode.record(layer, step), np.zeros((cameras, channels, *sides), np.float32)
         with RangeReader(self._version, layer.shards) as reader:
-            entry = episode.record(layer, step)
-            bodies = [reader.read(entry, camera) if entry["length"][camera] else None for camera in range(cameras)]
-        latent = np.zeros((cameras, channels, *sides), np.float32)
-        for camera, body in enumerate(bodies):
-            if body:
-                latent[camera] = np.frombuffer(body, "<f2").reshape(channels, -1, *sides)[:, 0]
+            for camera in np.flatnonzero(entry["length"][:cameras]).tolist():
+                latent[camera] = reader.latent(layer, entry, camera)[:, 0]
         return latent
 
     def predict(self, episode: Playback, steps: Sequence[int]) -> Iterator[Floats]:
