@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_FLAGS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
-SOURCES := roboshard pipeline loaders train jobs tests benchmarks examples
+SOURCES := roboshard pipeline loaders train jobs tests testkit benchmarks examples
 
 .PHONY: install demo test test-fast test-oldest test-peers lint bench peers azurite gpu-check
 
@@ -47,8 +47,8 @@ test-peers: install peers
 # LeRobot and Lance, which need other versions of Python, torch and PyAV than roboshard does.
 peers: .venv-peers/installed
 
-.venv-peers/installed: benchmarks/peers/install
-	benchmarks/peers/install .venv-peers
+.venv-peers/installed: testkit/install_peers
+	testkit/install_peers .venv-peers
 	touch $@
 
 # Microsoft's stand-in for Azure's storage, which the tests of az:// run against.

@@ -14,7 +14,7 @@ from roboshard.train.demo.record import record
 from roboshard.train.deploy.evaluation import UNSEEN, evaluate, make_env, play
 from roboshard.train.policies import Act, Flow
 from roboshard.train.tabletop import BLOCKS, ENV_ID
-from tests.support import metrics
+from testkit.support import metrics
 
 EPISODES, STEPS, BATCH, EVERY = 2000, 1500, 32, 300
 

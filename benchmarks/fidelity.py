@@ -13,7 +13,7 @@ from roboshard.loaders import ShardLoader
 from roboshard.train import fit, load_policy
 from roboshard.train.demo.record import record
 from roboshard.train.deploy.evaluation import evaluate
-from tests.support import metrics
+from testkit.support import metrics
 
 EPISODES, STEPS, BATCH, SEEDS = 600, 900, 32, (0, 1, 2)  # too few steps to reach 100% every time
 CODECS = {

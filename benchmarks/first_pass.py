@@ -13,8 +13,8 @@ import roboshard
 from benchmarks.datasets import DATA, WORK
 from benchmarks.measure import Result
 from benchmarks.openx import records
-from tests import rlds, servers
-from tests.support import SHARED
+from testkit import rlds, servers
+from testkit.support import SHARED
 
 _GROUPS = 300
 _NEEDED = ("action", "observation.state", "episode_index", "frame_index", "timestamp", "task_index")

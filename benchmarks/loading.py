@@ -4,17 +4,18 @@ import mmap
 import os
 import statistics
 from functools import cache, partial
+from pathlib import Path
 
 import webdataset
 from torch.utils.data import DataLoader
 
-from benchmarks import peers as peer_environment
 from benchmarks.datasets import DROID, WORK, built, three_cameras
 from benchmarks.measure import Result, epochs, evict, in_turns, per_second, rate
 from roboshard.loaders import ShardLoader
 from roboshard.loaders.integrations.lerobot_folder.pointer import FolderOptions
 from roboshard.loaders.integrations.lerobot_folder.writer import write_folder
 from roboshard.store import load_version
+from testkit import peers as peer_environment
 
 BATCH = 32
 
@@ -85,7 +86,7 @@ def lance_root():
 
 
 def rate_in_lerobot(root, windows):
-    return float(peer_environment.run(peer_environment.FOLDER / "rate.py", root, windows, cache=WORK / "hub"))
+    return float(peer_environment.run(Path(__file__).with_name("peer_rate.py"), root, windows, cache=WORK / "hub"))
 
 
 def in_lerobot():

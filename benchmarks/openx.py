@@ -29,7 +29,7 @@ def decode_and_resize(pictures):
 
 def records():
     """A schema, and an episode of g1-v30's frames as JPEG."""
-    from tests import rlds
+    from testkit import rlds
 
     with av.open(str(next(G1.glob("videos/*/*/*.mp4")))) as video:
         frames = islice(video.decode(video=0), 0, 4 * STEPS, 4)
@@ -41,7 +41,7 @@ def records():
 
 
 def openx():
-    from tests import rlds
+    from testkit import rlds
 
     features, episode = records()
     pictures = episode["observation/image"]
@@ -61,7 +61,7 @@ def openx():
 
 def openx_memory():
     """From a file of 4 records to one of 160. A worker that held a file, or leaked records, would grow by 500 MB."""
-    from tests import rlds
+    from testkit import rlds
 
     features, episode = records()
 
@@ -91,7 +91,7 @@ def openx_memory():
 def latents():
     """With seeded weights in the real architecture. The clock runs from when they are loaded to the build's end."""
     from roboshard.pipeline.latents import models
-    from tests import wan
+    from testkit import wan
 
     WORK.mkdir(exist_ok=True)
     wan.save_vae(WORK / "vae.pth", width=96)

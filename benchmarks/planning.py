@@ -16,9 +16,9 @@ from benchmarks.measure import Result, in_turns
 from roboshard.pipeline.joining import join
 from roboshard.store import load_version
 from roboshard.store.marks import Marks
-from tests import consoles
-from tests.recordings import FPS, write_video
-from tests.support import build, command
+from testkit import consoles
+from testkit.recordings import FPS, write_video
+from testkit.support import build, command
 
 CAMERAS = [f"observation.images.{name}" for name in ("left", "right", "wrist")]
 _IN_A_FILE = 1000  # episodes

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from benchmarks.datasets import WORK
 from benchmarks.measure import Result
-from tests.recordings import Recording
-from tests.support import command, python
+from testkit.recordings import Recording
+from testkit.support import command, python
 
 CASES = {
     "a long list": ("episodes: [" + ",".join(["1"] * 500_000) + "]", "over 200,000 values"),

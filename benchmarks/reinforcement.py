@@ -20,7 +20,7 @@ from roboshard.train.deploy.evaluation import evaluate
 from roboshard.train.rl import PPOTrainer
 from roboshard.train.rl.config import PPOConfig, RunConfig, tuned
 from roboshard.train.rl.run import run_ppo
-from tests.support import metrics
+from testkit.support import metrics
 
 SEEDS = (0, 1, 2)
 BRIEF = 700  # steps of imitation, where the demo takes 1,400

@@ -21,7 +21,7 @@ from benchmarks.datasets import WORK, three_cameras, tiled
 from benchmarks.measure import Result, epochs, in_turns, own_bytes, per_second, rate
 from roboshard.loaders import ShardLoader
 from roboshard.store.storage import open_storage
-from tests.support import free_port, is_listening, wait_until
+from testkit.support import free_port, is_listening, wait_until
 
 BATCH = 64
 _LINK, _LINK_REQUESTS = 200e6, 250  # a second

@@ -22,9 +22,9 @@ from roboshard.loaders import ShardLoader
 from roboshard.maintenance.remove import collect, remove_version
 from roboshard.maintenance.verify import check_files
 from roboshard.store import Store, load_version, receipts
-from tests import local_ray, servers
-from tests.recordings import Recording, shown_in
-from tests.support import build, command, has_ended
+from testkit import local_ray, servers
+from testkit.recordings import Recording, shown_in
+from testkit.support import build, command, has_ended
 
 BUCKET = "soak"
 RECIPE = {"image_size": 320, "shard_mb": 20}  # a shard is large enough to be uploaded in parts

@@ -8,13 +8,13 @@ import time
 
 import numpy as np
 
-from benchmarks import peers
 from benchmarks.datasets import DATA, DROID, G1, WORK, built
 from benchmarks.measure import Result, in_turns
 from roboshard import pipeline
 from roboshard.store import load_version
 from roboshard.train import fit
-from tests.support import metrics, read_all
+from testkit import peers
+from testkit.support import metrics, read_all
 
 _BATCH, _STEPS, _WARM = 4, 14, 3
 

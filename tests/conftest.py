@@ -4,9 +4,9 @@ import pytest
 from hypothesis import settings
 
 from roboshard.cli.main import main
-from tests import servers
-from tests.recordings import Recording
-from tests.support import build
+from testkit import servers
+from testkit.recordings import Recording
+from testkit.support import build
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

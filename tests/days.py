@@ -3,8 +3,8 @@
 import numpy as np
 import zarr
 
-from tests.recordings import TASKS, Recording, luma, shown, write_video
-from tests.support import tar_samples
+from testkit.recordings import TASKS, Recording, luma, shown, write_video
+from testkit.support import tar_samples
 
 CAMERAS = ("front", "wrist")
 ACTION, STATE = ("serial", "wave", "grip"), ("half", "lift")

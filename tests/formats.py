@@ -5,8 +5,8 @@ import numpy as np
 import zarr
 from tensorflow_datasets.core import features as tfds
 
-from tests import rlds
-from tests.recordings import Recording, luma
+from testkit import rlds
+from testkit.recordings import Recording, luma
 
 LENGTHS = (5, 3, 4)
 STARTS = (0, 5, 8, 12)

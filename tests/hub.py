@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from tests.servers import Handler, Server
+from testkit.servers import Handler, Server
 
 PAGE = 4  # entries of a listing
 

@@ -18,9 +18,9 @@ from roboshard.store.marks import Marks
 from roboshard.train import fit, load_policy
 from roboshard.train.policies import Act
 from roboshard.train.runs.records import read_metrics
+from testkit.recordings import Recording, shown, shown_in
+from testkit.support import build, metrics, read_all
 from tests.policies import Affine
-from tests.recordings import Recording, shown, shown_in
-from tests.support import build, metrics, read_all
 
 STORE = Path(__file__).parent / "released/format-1"
 PPO = STORE.with_name("format-1-ppo")

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from roboshard.store import load_version
+from testkit.support import read_all
 from tests.formats import ACTION, millimetres, rgb
-from tests.support import read_all
 
 STORE = Path(__file__).parent / "released/format-2"
 

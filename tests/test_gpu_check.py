@@ -11,7 +11,7 @@ from benchmarks.gpu import loading
 from benchmarks.gpu.bench import SMALL, Bench
 from benchmarks.measure import print_table
 from roboshard.loaders.batching import device_augment
-from tests.support import ROOT
+from testkit.support import ROOT
 
 pytestmark = pytest.mark.slow
 

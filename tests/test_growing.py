@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from roboshard.store import load_version
+from testkit.support import ENVIRONMENT, ROOT, metrics
 from tests.days import Day, firsts, steps_of
-from tests.support import ENVIRONMENT, ROOT, metrics
 
 
 @pytest.mark.slow

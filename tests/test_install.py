@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.support import ROOT, build
+from testkit.support import ROOT, build
 
 pytestmark = pytest.mark.slow
 

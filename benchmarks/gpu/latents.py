@@ -29,7 +29,7 @@ def wan(bench):
     if not importlib.util.find_spec("diffsynth"):
         yield "Wan's encoder was not run: diffsynth is not installed."
         return
-    from tests.wan import save_vae
+    from testkit.wan import save_vae
 
     torch.backends.cudnn.benchmark = False  # as in a build; the trainer turned it on
     reference = save_vae(bench.folder / VAE_FILES[0], bench.scale.wan_width)

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from roboshard.store import load_version
-from tests.support import build, command, shard_paths
+from testkit.support import build, command, shard_paths
 
 
 def test_build_prints_the_reference_alone_and_plain_progress(run, recording, store):

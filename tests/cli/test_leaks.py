@@ -5,7 +5,7 @@ import tomllib
 from packaging.requirements import Requirement
 
 from roboshard.store.storage import refuse_secrets
-from tests.support import ROOT, build
+from testkit.support import ROOT, build
 
 ESCAPE = "\x1b]0;owned\x07\x9b"
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from benchmarks.refusals import CASES, fills_the_disk
-from tests.support import command
+from testkit.support import command
 
 pytestmark = pytest.mark.slow
 

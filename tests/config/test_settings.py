@@ -12,7 +12,7 @@ from roboshard.config import settings
 from roboshard.config.training import parse_training_config
 from roboshard.train.loop.config import TrainConfig
 from roboshard.yaml_file import read_flags
-from tests.support import assert_same, build, read_all
+from testkit.support import assert_same, build, read_all
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from roboshard.format.tables import MappedTable
 from roboshard.store import load_version
 from roboshard.store.objects import write_table
 from roboshard.store.storage import LocalStorage
-from tests.support import flip_byte
+from testkit.support import flip_byte
 
 
 @pytest.mark.slow

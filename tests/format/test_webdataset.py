@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from tests.recordings import Recording
-from tests.support import ROOT, build, python, read_all, shard_paths
+from testkit.recordings import Recording
+from testkit.support import ROOT, build, python, read_all, shard_paths
 
 pytestmark = pytest.mark.slow
 

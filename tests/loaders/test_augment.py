@@ -15,7 +15,7 @@ from roboshard.loaders.batching.delivery import OutputOptions
 from roboshard.loaders.batching.draws import draw_changes
 from roboshard.loaders.batching.numbers import swap_sides
 from roboshard.loaders.batching.pictures import augment_sample
-from tests.support import assert_same, joined, python, read_all
+from testkit.support import assert_same, joined, python, read_all
 
 NOTHING = {"jitter": 0, "grayscale": 0, "perspective": 0}
 EVERYTHING = Augment(crop=0.5, grayscale=0.2, mirror=0.5, mirror_state=[1], mirror_action=["e"])

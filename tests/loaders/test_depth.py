@@ -12,8 +12,8 @@ from roboshard.loaders.batching.device_augment import augment_depth_on_device
 from roboshard.loaders.batching.draws import draw_changes
 from roboshard.loaders.batching.pictures import augment_depth
 from roboshard.store import load_version
-from tests.recordings import Recording, luma
-from tests.support import build, read_all, tar_samples
+from testkit.recordings import Recording, luma
+from testkit.support import build, read_all, tar_samples
 
 NEAR, FAR = 1000, 3000
 

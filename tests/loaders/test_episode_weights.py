@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from roboshard import ConfigError
 from roboshard.loaders import ShardLoader
 from roboshard.loaders.sampling.shares import EpisodeShares
-from tests.recordings import shown_in
-from tests.support import assert_same, joined, read_all
+from testkit.recordings import shown_in
+from testkit.support import assert_same, joined, read_all
 
 WEIGHTS = {0: 5, 1: 0, 2: 2, 4: 1, 5: 2}  # of episodes with 9, 20, 3, 30 and 17 steps
 OPTIONS = {"split": "train", "shuffle": True, "samples_per_epoch": 100, "episode_weights": WEIGHTS}

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roboshard import Augment, ConfigError, ShardLoader, build_dataloader
-from tests.recordings import Recording, shown_in
-from tests.support import assert_same, build, joined, read_all, rows_of
+from testkit.recordings import Recording, shown_in
+from testkit.support import assert_same, build, joined, read_all, rows_of
 
 LANES = {"order": "interleaved", "lanes": 6, "run_length": 4, "shuffle": True}
 

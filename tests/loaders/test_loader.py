@@ -17,8 +17,8 @@ import torch
 from roboshard import ConfigError, DamagedError, RoboshardError, StoreError
 from roboshard.loaders import ShardDataset, ShardLoader
 from roboshard.store import load_version
-from tests.recordings import shown_in
-from tests.support import (
+from testkit.recordings import shown_in
+from testkit.support import (
     assert_same,
     build,
     flip_byte,

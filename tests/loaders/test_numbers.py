@@ -9,8 +9,8 @@ import roboshard
 from roboshard import ConfigError, SourceError
 from roboshard.loaders import Preprocessor, ShardLoader
 from roboshard.store import load_version
-from tests.recordings import Recording
-from tests.support import LEROBOT, SHARED, build, needs_shared, read_all
+from testkit.recordings import Recording
+from testkit.support import LEROBOT, SHARED, build, needs_shared, read_all
 
 STEPS = 60  # in three episodes
 RANDOM = np.random.default_rng(0)
@@ -156,7 +156,7 @@ def test_real_positions_are_told_from_real_displacements(tmp_path):
 @pytest.fixture
 def libero(tmp_path):
     """Its gripper is recorded as -1 to open and 1 to close."""
-    from tests import rlds
+    from testkit import rlds
 
     actions = [[step] * 6 + [gripper] for step, gripper in enumerate([-1, 1, 1, -1])]
     return lambda name: rlds.write(tmp_path / name, name, rlds.LIBERO, train=[[{"length": 4, "action": actions}]])

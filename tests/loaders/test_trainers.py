@@ -12,8 +12,8 @@ from PIL import Image
 
 from roboshard import ConfigError
 from roboshard.loaders import Preprocessor, ShardLoader
+from testkit.support import LEROBOT, ROOT, build, free_port, needs_shared, python, read_all, rows_of
 from tests import reference
-from tests.support import LEROBOT, ROOT, build, free_port, needs_shared, python, read_all, rows_of
 
 RANK = """
 import json, os, sys

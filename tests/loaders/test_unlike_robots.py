@@ -8,10 +8,10 @@ from PIL import Image
 
 import roboshard
 from roboshard import Augment, ConfigError, Preprocessor, ShardDataset, ShardLoader
+from testkit.recordings import Recording, shown_in
+from testkit.support import assert_same, build, read_all
 from tests import reference
 from tests.loaders.test_windows import everything, observation
-from tests.recordings import Recording, shown_in
-from tests.support import assert_same, build, read_all
 
 # arm's actions are a to e, and rover's a to d.
 SLOTS = {

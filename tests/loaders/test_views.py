@@ -5,9 +5,9 @@ import pytest
 
 from roboshard import ConfigError
 from roboshard.loaders import ShardDataset, ShardLoader
+from testkit.recordings import Recording, shown_in
+from testkit.support import assert_same, build, joined, read_all, rows_of
 from tests import reference
-from tests.recordings import Recording, shown_in
-from tests.support import assert_same, build, joined, read_all, rows_of
 
 TRAINING = (0, 1, 2, 4, 5)
 

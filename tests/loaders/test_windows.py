@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roboshard import Augment, ConfigError, Preprocessor, ShardDataset, ShardLoader
-from tests.recordings import luma, shown_in
-from tests.support import assert_same, joined, read_all
+from testkit.recordings import luma, shown_in
+from testkit.support import assert_same, joined, read_all
 
 TRACKS = ("image", "state", "action", "reward", "force")
 OFFSETS = st.lists(st.integers(-12, 12) | st.sampled_from([-40, 40]), min_size=1, max_size=4)

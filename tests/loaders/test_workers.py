@@ -16,8 +16,8 @@ from roboshard.loaders import hints
 from roboshard.loaders.batching.delivery import OutputOptions
 from roboshard.loaders.options import OrderOptions, ReadOptions, ViewOptions
 from roboshard.loaders.shared_memory import SharedArray, pickle_for_child
-from tests.recordings import Recording
-from tests.support import assert_same, build, joined, python, read_all, rows_of, workers
+from testkit.recordings import Recording
+from testkit.support import assert_same, build, joined, python, read_all, rows_of, workers
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ from roboshard.store import Store, leases, load_version
 from roboshard.store.leases import Lease
 from roboshard.store.provenance import Provenance
 from roboshard.store.storage import LocalStorage
-from tests.recordings import Recording, edit_table, shown, write_video
-from tests.support import assert_right, assert_same, build, flip_byte, read_all, shard_paths
+from testkit.recordings import Recording, edit_table, shown, write_video
+from testkit.support import assert_right, assert_same, build, flip_byte, read_all, shard_paths
 
 
 def files(store):

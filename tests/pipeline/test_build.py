@@ -9,9 +9,9 @@ import pytest
 from roboshard import ConfigError, StorageError
 from roboshard.store import Store, load_version
 from roboshard.store.storage import LocalStorage
+from testkit.recordings import Recording, shown_in
+from testkit.support import assert_right, build, read_all, shard_paths, tar_samples
 from tests import reference
-from tests.recordings import Recording, shown_in
-from tests.support import assert_right, build, read_all, shard_paths, tar_samples
 
 
 def held_out(ref):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from roboshard.video_file import VideoFile
+from testkit.recordings import FPS, Recording, write_video
+from testkit.support import LEROBOT, needs_shared
 from tests.pipeline.sources import test_lerobot_variants as variants
 from tests.pipeline.sources.test_lerobot_damage import DAMAGE
-from tests.recordings import FPS, Recording, write_video
-from tests.support import LEROBOT, needs_shared
 
 
 @pytest.fixture

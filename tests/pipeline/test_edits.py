@@ -13,9 +13,9 @@ from roboshard import ConfigError
 from roboshard.config.episode_table import as_cell, print_table, read_table
 from roboshard.store import load_version
 from roboshard.store.marks import Marks
+from testkit.recordings import Recording, shown_in
+from testkit.support import build, read_all
 from tests.days import Day, steps_of
-from tests.recordings import Recording, shown_in
-from tests.support import build, read_all
 
 CLEAN = 'episode,instruction,start,stop,drop\n1,"pick, then place the café cup",2,7,\n3,,,,yes\n4,,,5,\n6,wave,,,\n'
 SAID = {1: "pick, then place the café cup", 6: "wave"}

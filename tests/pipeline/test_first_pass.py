@@ -18,9 +18,9 @@ from roboshard.pipeline.sources.rlds.example import Example
 from roboshard.pipeline.sources.rlds.skim import without_pictures
 from roboshard.store import scans
 from roboshard.store.storage.ranges import RangeReader, coalesce
-from tests import rlds, servers
-from tests.recordings import Recording
-from tests.support import build, flip_byte
+from testkit import rlds, servers
+from testkit.recordings import Recording
+from testkit.support import build, flip_byte
 
 FEATURES = rlds.schema({"observation/image": (32, 64), "observation/wrist": (32, 64), "action": 2})
 RECORD = FEATURES.serialize_example(rlds.fill(FEATURES, {"length": 2}, 0))

@@ -10,8 +10,8 @@ from roboshard import ConfigError, SourceError
 from roboshard.store import Store, load_version
 from roboshard.store.marks import Marks
 from roboshard.train import fit
-from tests.recordings import Recording
-from tests.support import SHARED, assert_right, assert_same, build, needs_shared, read_all
+from testkit.recordings import Recording
+from testkit.support import SHARED, assert_right, assert_same, build, needs_shared, read_all
 
 TINY = {"policy": "tests.policies:Affine", "steps": 1, "batch_size": 2, "num_workers": 1}
 

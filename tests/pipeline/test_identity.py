@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from roboshard.pipeline.sources.video import VideoReader
-from tests.recordings import Recording, edit_table, shown, write_video
-from tests.support import (
+from testkit.recordings import Recording, edit_table, shown, write_video
+from testkit.support import (
     assert_right,
     build,
     command,

@@ -8,10 +8,10 @@ import zarr
 
 from roboshard import ConfigError, SourceError
 from roboshard.store import load_version
+from testkit.recordings import TASKS, Recording, write_table
+from testkit.support import LEROBOT, assert_right, build, needs_shared, tar_samples
 from tests import formats
 from tests.formats import SAID, TEXTS
-from tests.recordings import TASKS, Recording, write_table
-from tests.support import LEROBOT, assert_right, build, needs_shared, tar_samples
 
 OTHERS = ("go to the left side", "go to the right side", "stay where you are")
 REMARKS = ["fold the towel", "open the door", "wipe the table", "pour the tea"]

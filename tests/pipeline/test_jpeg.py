@@ -8,7 +8,7 @@ from PIL import Image, JpegImagePlugin
 
 from roboshard import ConfigError
 from roboshard.store import load_version
-from tests.support import build, shard_paths
+from testkit.support import build, shard_paths
 
 FINE = {"codec": "jpeg", "jpeg_quality": 98, "jpeg_chroma": 444}
 

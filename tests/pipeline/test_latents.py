@@ -17,10 +17,10 @@ from roboshard.loaders import ShardLoader
 from roboshard.pipeline.latents import models
 from roboshard.pipeline.latents.weights import VAE_FILES, Weights
 from roboshard.store import load_version
-from tests import rlds, wan
+from testkit import rlds, wan
+from testkit.recordings import Recording, write_video
+from testkit.support import ROOT, assert_same, build, flip_byte, read_all, shard_paths
 from tests.days import Day
-from tests.recordings import Recording, write_video
-from tests.support import ROOT, assert_same, build, flip_byte, read_all, shard_paths
 
 SIZE = (16, 32)
 

@@ -11,10 +11,10 @@ import zarr
 from roboshard import ConfigError, SourceError
 from roboshard.store import Store, load_version
 from roboshard.store.origins import Origins
+from testkit.recordings import Recording
+from testkit.support import build, python, read_all
 from tests import days, formats
 from tests.days import Day, firsts, steps_of, zarr_day
-from tests.recordings import Recording
-from tests.support import build, python, read_all
 
 FIRSTS = dict(enumerate([1000, 1100, 1200, 2000, 2100, 2200, 3000, 3100]))
 APPEND = {"renumber": True, "fps": 10}

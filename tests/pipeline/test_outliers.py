@@ -8,8 +8,8 @@ import pytest
 from roboshard import SourceError
 from roboshard.pipeline.outliers import far_out
 from roboshard.store import load_version
+from testkit.support import build
 from tests import formats
-from tests.support import build
 
 
 def changed(*changes):

@@ -11,9 +11,9 @@ from roboshard.pipeline.presets.poses import POSES, Poses
 from roboshard.pipeline.presets.rules import RULES
 from roboshard.pipeline.presets.transforms import FRAME
 from roboshard.store import lineage, load_version
-from tests import rlds
-from tests.recordings import shown_in
-from tests.support import SHARED, build
+from testkit import rlds
+from testkit.recordings import shown_in
+from testkit.support import SHARED, build
 
 SIZE = (32, 64)
 NLI, LI, GCA = "observation/natural_language_instruction", "language_instruction", "action/gripper_closedness_action"

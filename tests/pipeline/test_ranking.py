@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
-from tests.support import build
+from testkit.support import build
 
 TASKS = ("reach left", "reach right", "reach up")
 

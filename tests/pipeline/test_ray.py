@@ -16,9 +16,10 @@ import yaml
 from roboshard import ConfigError, pipeline
 from roboshard.store import load_version
 from roboshard.train import fit
-from tests import formats, local_ray, rlds, wan
-from tests.recordings import Recording
-from tests.support import LEROBOT, ROOT, build, command, metrics, needs_shared, read_all, wait_until
+from testkit import local_ray, rlds, wan
+from testkit.recordings import Recording
+from testkit.support import LEROBOT, ROOT, build, command, metrics, needs_shared, read_all, wait_until
+from tests import formats
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,9 @@ import pytest
 
 from roboshard.store import Store, load_version
 from roboshard.store.sealed import seal
-from tests import rlds
+from testkit import rlds
+from testkit.support import build
 from tests.days import Day, zarr_day
-from tests.support import build
 
 RECIPES = {
     "plain": {},

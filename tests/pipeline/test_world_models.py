@@ -12,9 +12,9 @@ from roboshard import ConfigError
 from roboshard.pipeline.latents import models
 from roboshard.pipeline.latents.weights import VAE_FILES, Weights
 from roboshard.store import load_version
-from tests import wan
-from tests.recordings import Recording
-from tests.support import build, read_all
+from testkit import wan
+from testkit.recordings import Recording
+from testkit.support import build, read_all
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,8 @@ import pytest
 from roboshard import StorageError
 from roboshard.store.leases import Lease
 from roboshard.store.storage import LocalStorage, local
-from tests import servers
-from tests.support import build, command, read_all
+from testkit import servers
+from testkit.support import build, command, read_all
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ import pytest
 from roboshard import StorageError
 from roboshard.store import load_version
 from roboshard.store.storage import LocalStorage, open_storage
-from tests import rlds, servers
-from tests.support import assert_same, build, read_all
+from testkit import rlds, servers
+from testkit.support import assert_same, build, read_all
 
 pytestmark = pytest.mark.slow
 

@@ -13,9 +13,9 @@ from roboshard.maintenance.remove import collect
 from roboshard.pipeline.write import sharding
 from roboshard.store import Store, leases, load_version
 from roboshard.store.storage import LocalStorage, swapping
-from tests import servers
-from tests.recordings import Recording, png
-from tests.support import assert_right, build, read_all
+from testkit import servers
+from testkit.recordings import Recording, png
+from testkit.support import assert_right, build, read_all
 
 
 def numbers(ref):

@@ -19,10 +19,10 @@ from roboshard.cli.main import main
 from roboshard.loaders import ShardDataset, ShardLoader, hints
 from roboshard.store import load_version
 from roboshard.store.storage import open_storage
-from tests import servers
-from tests.recordings import Recording, shown_in
-from tests.servers import upload
-from tests.support import assert_same, build, flip_byte, joined, metrics, python, read_all, rows_of, shard_paths
+from testkit import servers
+from testkit.recordings import Recording, shown_in
+from testkit.servers import upload
+from testkit.support import assert_same, build, flip_byte, joined, metrics, python, read_all, rows_of, shard_paths
 
 ARM = "s3://robots/stores/arm"
 RECIPE = {"val_episodes": 3, "shard_mb": 0.4, "extra": "force,success"}

@@ -18,10 +18,10 @@ from roboshard.loaders import ShardLoader
 from roboshard.store import load_version
 from roboshard.store.storage import open_storage
 from roboshard.store.storage import s3 as s3_module
-from tests import servers
-from tests.recordings import Recording
-from tests.servers import upload
-from tests.support import assert_same, build, joined, read_all
+from testkit import servers
+from testkit.recordings import Recording
+from testkit.servers import upload
+from testkit.support import assert_same, build, joined, read_all
 
 pytestmark = pytest.mark.slow
 

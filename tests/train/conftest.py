@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests import consoles
+from testkit import consoles
 
 QUIET = [
     "--disable-gpu",

@@ -7,7 +7,7 @@ import sys
 
 from safetensors.torch import load_file
 
-from tests.support import ROOT
+from testkit.support import ROOT
 
 SMALL = {"size": "tiny", "batch_size": 4, "steps": 6, "log_freq": 1, "eval_freq": 3, "num_workers": 1, "lr": 1e-3}
 RESTLESS, COUNTING = "tests.policies:Restless", "tests.policies:Counting"

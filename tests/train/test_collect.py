@@ -14,9 +14,9 @@ from roboshard.train import fit, load_policy
 from roboshard.train.demo.record import record
 from roboshard.train.environments import make_env
 from roboshard.train.tabletop import ENV_ID
-from tests import rlds
-from tests.recordings import Recording
-from tests.support import assert_right, assert_same, build, metrics, read_all, shard_paths
+from testkit import rlds
+from testkit.recordings import Recording
+from testkit.support import assert_right, assert_same, build, metrics, read_all, shard_paths
 
 TINY = {"size": "tiny", "steps": 2, "batch_size": 4, "num_workers": 1, "eval_freq": 0}
 

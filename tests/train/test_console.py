@@ -8,8 +8,8 @@ import pytest
 
 from roboshard import ConfigError
 from roboshard.store import load_version
-from tests import consoles
-from tests.support import build, flip_byte, shard_paths, wait_until
+from testkit import consoles
+from testkit.support import build, flip_byte, shard_paths, wait_until
 
 TINY = {"size": "tiny", "parameters": {"batch_size": "2", "log_freq": "1", "num_workers": "1"}}
 

@@ -12,9 +12,9 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from roboshard.store import load_version
-from tests import consoles
-from tests.recordings import Recording, edit_table, shown
-from tests.support import ROOT, assert_right, build, metrics
+from testkit import consoles
+from testkit.recordings import Recording, edit_table, shown
+from testkit.support import ROOT, assert_right, build, metrics
 from tests.train.pages import button
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 
 from roboshard.store import load_version
 from roboshard.store.marks import Correction, Marks
-from tests.recordings import Recording
-from tests.support import ROOT, build, flip_byte, read_all, shard_paths, wait_until
+from testkit.recordings import Recording
+from testkit.support import ROOT, build, flip_byte, read_all, shard_paths, wait_until
 from tests.train.pages import Held, button, expect_mark
 
 pytestmark = pytest.mark.slow

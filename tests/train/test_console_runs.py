@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 from roboshard.train import fit
 from roboshard.train.runs.folder import Run
 from roboshard.train.runs.records import Status
-from tests import consoles
-from tests.support import wait_until
+from testkit import consoles
+from testkit.support import wait_until
 from tests.train.pages import Held, button
 from tests.train.runs import SMALL
 

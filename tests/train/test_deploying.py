@@ -17,7 +17,7 @@ from roboshard.train import fit, load_policy
 from roboshard.train.demo.record import record
 from roboshard.train.deploy.server import MAX_MESSAGE_BYTES
 from roboshard.train.tabletop import ENV_ID
-from tests.support import ROOT, build, command, metrics, read_all
+from testkit.support import ROOT, build, command, metrics, read_all
 from tests.train.runs import COUNTING, SMALL
 
 pytestmark = pytest.mark.slow

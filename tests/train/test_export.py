@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from benchmarks import peers
 from roboshard.cli.main import main
 from roboshard.train import fit, load_policy
-from tests.recordings import Recording
-from tests.support import ROOT, build, needs_lerobot
+from testkit import peers
+from testkit.recordings import Recording
+from testkit.support import ROOT, build, needs_lerobot
 
 QUICK = {"size": "tiny", "batch_size": 2, "steps": 3, "eval_freq": 0, "num_workers": 1}
 

@@ -11,8 +11,8 @@ from roboshard import RoboshardError, StorageError
 from roboshard.loaders import ShardLoader
 from roboshard.train import fit
 from roboshard.train.runs.folder import Run
-from tests import local_ray
-from tests.support import ROOT, command, metrics, wait_until
+from testkit import local_ray
+from testkit.support import ROOT, command, metrics, wait_until
 from tests.train.runs import EXACT, RESTLESS, SMALL, flags, status, two_ranks, weights
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from roboshard import ConfigError
 from roboshard.train import fit, load_policy
 from roboshard.train.runs.folder import Run, find_checkpoint
-from tests.support import ROOT, command, metrics, read_all
+from testkit.support import ROOT, command, metrics, read_all
 from tests.train.runs import COUNTING, EXACT, RESTLESS, SMALL, flags, weights
 
 AFFINE = "tests.policies:Affine"

@@ -21,9 +21,9 @@ from roboshard.train.demo.record import record
 from roboshard.train.policies import BUILT_IN, noise, vision
 from roboshard.train.policies.base import PolicySpec
 from roboshard.train.policies.text import PRETRAINED, Instructions
-from tests import wan
-from tests.recordings import Recording
-from tests.support import build, metrics
+from testkit import wan
+from testkit.recordings import Recording
+from testkit.support import build, metrics
 
 QUICK = {"size": "tiny", "batch_size": 4, "steps": 2, "num_workers": 1}
 SPEC = PolicySpec("act", "tiny", 3, (32, 64), 3, 5, 16, "words")

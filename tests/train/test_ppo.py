@@ -13,8 +13,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from examples import ppo_2048
 from roboshard import ConfigError
 from roboshard.train.rl import PPOTrainer, load_agent
-from tests import consoles
-from tests.support import ROOT, command, metrics, wait_until
+from testkit import consoles
+from testkit.support import ROOT, command, metrics, wait_until
 
 
 class Doors(gymnasium.Env):

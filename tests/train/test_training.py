@@ -25,7 +25,7 @@ from roboshard.train.loop.learner import DivergedError, learning_rate
 from roboshard.train.loop.plan import make_plan
 from roboshard.train.loop.trainer import Trainer
 from roboshard.train.runs.folder import Run
-from tests.support import ROOT, build, command, flip_byte, free_port, metrics, read_all
+from testkit.support import ROOT, build, command, flip_byte, free_port, metrics, read_all
 from tests.train.runs import COUNTING, EXACT, RESTLESS, SMALL, flags, status, two_ranks, weights
 
 CPU = torch.device("cpu")

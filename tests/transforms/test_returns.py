@@ -14,7 +14,7 @@ from roboshard.store import load_version
 from roboshard.train import fit
 from roboshard.train.loop.weighting import AdvantageWeights
 from roboshard.train.rl import RolloutBuffer, advantages, discounted_returns
-from tests.support import build, metrics, read_all
+from testkit.support import build, metrics, read_all
 
 BOX, MOVES = spaces.Box(-99, 99, (1,)), spaces.Discrete(3)
 shares = st.sampled_from([0.0, 0.5, 0.95, 0.99, 1.0])

@@ -12,9 +12,10 @@ from roboshard.cli.main import main
 from roboshard.loaders import Preprocessor, build_dataloader
 from roboshard.store import load_version
 from roboshard.train.demo.record import record
-from tests import reference, rlds
-from tests.recordings import Recording, shown
-from tests.support import ROOT, build, joined, read_all
+from testkit import rlds
+from testkit.recordings import Recording, shown
+from testkit.support import ROOT, build, joined, read_all
+from tests import reference
 
 BATCH = {"batch_size": 4}
 

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from benchmarks import peers
-from tests import reference, servers
-from tests.recordings import Recording
-from tests.support import LEROBOT, build, needs_lerobot, needs_shared
+from testkit import peers, servers
+from testkit.recordings import Recording
+from testkit.support import LEROBOT, build, needs_lerobot, needs_shared
+from tests import reference
 
 SCRIPT = Path(__file__).with_name("in_lerobot.py")
 
@@ -89,7 +89,7 @@ def test_a_camera_that_an_episode_lacks_is_refused_and_can_be_left_out(run, tmp_
 
 @pytest.mark.extras
 def test_open_x_gets_lerobots_names_and_its_recorded_gripper(run, tmp_path, store):
-    from tests import rlds
+    from testkit import rlds
 
     steps = {"length": 4, "action": [[step] * 6 + [gripper] for step, gripper in enumerate([-1, 1, 1, 1])]}
     built = build(rlds.write(tmp_path / "libero_goal", "libero_goal", rlds.LIBERO, train=[[steps]]), store)

@@ -13,9 +13,9 @@ import pytest
 from roboshard import ConfigError
 from roboshard.loaders.integrations.openpi import OpenpiDataset
 from roboshard.store import load_version
+from testkit.recordings import Recording, shown_in
+from testkit.support import build, command
 from tests import reference
-from tests.recordings import Recording, shown_in
-from tests.support import build, command
 
 ALOHA = {"images": {"cam_high": "observation.images.wrist"}, "state": "observation.state", "actions": "action"}
 
@@ -114,7 +114,7 @@ def test_a_columns_name_never_means_the_vector_that_it_was_joined_into(recording
 
 @pytest.mark.extras
 def test_open_x_fits_the_stock_libero_configuration_with_its_recorded_gripper(tmp_path, store):
-    from tests import rlds
+    from testkit import rlds
 
     actions = [[step] * 6 + [gripper] for step, gripper in enumerate([-1, 1, 1, -1])]
     source = rlds.write(

@@ -8,7 +8,7 @@ import pytest
 
 from roboshard import SourceError
 from roboshard.store import load_version
-from tests.support import SHARED, build, needs_shared, tar_samples
+from testkit.support import SHARED, build, needs_shared, tar_samples
 
 pytestmark = [needs_shared, pytest.mark.slow]
 

@@ -17,10 +17,11 @@ from roboshard import ConfigError, SourceError
 from roboshard.pipeline.cameras import short_names
 from roboshard.pipeline.sources import CameraInfo, Description
 from roboshard.store import load_version
-from tests import formats, rlds
+from testkit import rlds
+from testkit.recordings import FPS, Recording, luma, png, shown
+from testkit.support import assert_right, build, tar_samples
+from tests import formats
 from tests.formats import millimetres, rgb
-from tests.recordings import FPS, Recording, luma, png, shown
-from tests.support import assert_right, build, tar_samples
 
 TWO_VIEWS = np.stack([rgb(), rgb(1)], axis=1)
 

@@ -4,11 +4,11 @@ import av
 import numpy as np
 import pytest
 
-from benchmarks import peers
 from roboshard import ConfigError, SourceError
+from testkit import peers
+from testkit.recordings import FPS, Recording
+from testkit.support import LEROBOT, ROOT, build, needs_lerobot, needs_shared
 from tests.pipeline.sources.test_cameras import pictures
-from tests.recordings import FPS, Recording
-from tests.support import LEROBOT, ROOT, build, needs_lerobot, needs_shared
 
 # (5, 32, 64), from the lowest code to the highest
 CODES = np.minimum(np.arange(5)[:, None, None] * 600 + np.arange(32 * 64).reshape(32, 64), 4095).astype(np.uint16)

@@ -16,8 +16,8 @@ from roboshard.pipeline.sources import BadEpisode, open_source
 from roboshard.store import Store, load_version
 from roboshard.store.leases import Lease
 from roboshard.store.objects import write_table
-from tests import rlds
-from tests.recordings import shown_in
+from testkit import rlds
+from testkit.recordings import shown_in
 
 ANYTHING = st.sampled_from([None, True, -1, 0, 1, 7, 2**31, 2**70, 0.5, "", "../x", "0" * 64, [], {}, [[]]])
 

@@ -9,10 +9,10 @@ import pytest
 
 from roboshard import ConfigError, SourceError
 from roboshard.store import load_version
-from tests import servers
+from testkit import servers
+from testkit.support import SHARED, build, needs_shared, read_all
 from tests.formats import ACTION, LENGTHS, SAID, STARTS, TEXTS, millimetres, rgb, write_demos
 from tests.pipeline.sources.test_cameras import pictures
-from tests.support import SHARED, build, needs_shared, read_all
 
 STATE = {f"obs/robot0_{name}": ACTION + place for place, name in enumerate(("eef_pos", "eef_quat", "gripper_qpos"))}
 ROBOSUITE = json.dumps({"env_name": "Lift", "type": 1, "env_kwargs": {"control_freq": 20}})

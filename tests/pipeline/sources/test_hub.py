@@ -10,9 +10,9 @@ import pytest
 from roboshard import ConfigError, SourceError, StorageError
 from roboshard.pipeline.sources import open_source
 from roboshard.pipeline.sources.hub import HubStorage
+from testkit.support import build
 from tests import formats
 from tests.hub import Hub, commit_of
-from tests.support import build
 
 ARM = "hf://datasets/lab/arm"
 RECIPE = {"val_episodes": 3, "shard_mb": 0.4, "extra": "force,success"}

@@ -9,8 +9,8 @@ import pytest
 from roboshard import SourceError, StorageError
 from roboshard.store import load_version
 from roboshard.store.storage import LocalStorage
-from tests.recordings import Recording, write_video
-from tests.support import assert_right, build, read_all
+from testkit.recordings import Recording, write_video
+from testkit.support import assert_right, build, read_all
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 

@@ -12,8 +12,8 @@ import pytest
 
 from roboshard import ConfigError, SourceError
 from roboshard.store import load_version
-from tests.recordings import FPS, TASKS, Recording, edit_table, png, write_table, write_video
-from tests.support import assert_right, build, read_all, tar_samples
+from testkit.recordings import FPS, TASKS, Recording, edit_table, png, write_table, write_video
+from testkit.support import assert_right, build, read_all, tar_samples
 
 B_FRAMES = {"crf": "12", "g": "11", "bf": "3", "x264-params": "b-adapt=0:scenecut=0"}
 

@@ -16,9 +16,9 @@ from PIL import Image
 from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.pipeline.sources.parquet import open_parquet, read_columns
 from roboshard.store.storage import LocalStorage
-from tests import rlds
-from tests.recordings import Recording
-from tests.support import python
+from testkit import rlds
+from testkit.recordings import Recording
+from testkit.support import python
 
 CAPPED = """
 import json, resource, sys

@@ -9,9 +9,9 @@ from roboshard import SourceError
 from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.pipeline.sources.pairing import Clip, Timing, irregular_times, pair
 from roboshard.store.storage import FileInfo
-from tests import rlds
-from tests.recordings import FPS, Recording, write_video
-from tests.support import assert_right, build, read_all
+from testkit import rlds
+from testkit.recordings import FPS, Recording, write_video
+from testkit.support import assert_right, build, read_all
 
 SPARE = 999  # what a frame without a row shows
 

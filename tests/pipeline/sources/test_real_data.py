@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from benchmarks import peers
 from roboshard import pipeline
 from roboshard.cli.main import main
 from roboshard.loaders import ShardDataset, ShardLoader
 from roboshard.store import load_version
 from roboshard.train.demo.record import record
+from testkit import peers
+from testkit.support import LEROBOT, ROOT, build, needs_lerobot, needs_shared, read_all
 from tests import reference
-from tests.support import LEROBOT, ROOT, build, needs_lerobot, needs_shared, read_all
 
 pytestmark = pytest.mark.slow
 

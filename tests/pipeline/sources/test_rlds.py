@@ -14,9 +14,9 @@ from roboshard.pipeline.sources import open_source
 from roboshard.pipeline.sources.rlds.example import Example
 from roboshard.pipeline.sources.rlds.features import read_fields
 from roboshard.store import load_version
-from tests import rlds, servers
-from tests.recordings import shown_in
-from tests.support import SHARED, build, flip_byte, needs_shared, read_all
+from testkit import rlds, servers
+from testkit.recordings import shown_in
+from testkit.support import SHARED, build, flip_byte, needs_shared, read_all
 
 BRIDGE = SHARED / "rlds/bridge_dataset"
 ENCODINGS = SHARED / "rlds/encodings"

@@ -13,9 +13,10 @@ import zarr
 from roboshard import SourceError
 from roboshard.pipeline.sources.replay_buffer import INSTRUCTION
 from roboshard.store import load_version
-from tests import formats, servers
-from tests.recordings import luma, shown, shown_in, write_video
-from tests.support import SHARED, assert_right, build, command, flip_byte, needs_shared, read_all
+from testkit import servers
+from testkit.recordings import luma, shown, shown_in, write_video
+from testkit.support import SHARED, assert_right, build, command, flip_byte, needs_shared, read_all
+from tests import formats
 
 
 def test_an_export_is_a_replay_buffer_and_builds_the_same_shards(run, recording, store, tmp_path):

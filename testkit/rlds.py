@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from tensorflow_datasets.core import features as tfds
 
-from tests.recordings import luma
+from testkit.recordings import luma
 
 
 def masked_crc(data):

@@ -9,7 +9,7 @@ import subprocess
 from urllib.parse import urlsplit
 
 from roboshard.train.runs.folder import is_locked
-from tests.support import command
+from testkit.support import command
 
 TWO_GPUS = """
 echo '0, GPU-aaaa, NVIDIA H100 80GB HBM3, 61440, 81559, 97, 71'

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import ENVIRONMENT, ROOT, free_port, wait_until
+from testkit.support import ENVIRONMENT, ROOT, free_port, wait_until
 
 
 @contextlib.contextmanager

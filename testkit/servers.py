@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import boto3
 
-from tests.support import ROOT, free_port, is_listening, wait_until
+from testkit.support import ROOT, free_port, is_listening, wait_until
 
 AZURITE = ROOT / ".azurite/node_modules/.bin/azurite-blob"
 

@@ -4,8 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-FOLDER = Path(__file__).parent
-PYTHON = FOLDER.parents[1] / ".venv-peers/bin/python"
+PYTHON = Path(__file__).parents[1] / ".venv-peers/bin/python"
 _OFFLINE = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_DATASETS_OFFLINE"), "1")
 
 

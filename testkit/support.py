@@ -15,11 +15,11 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import peers
 from roboshard import pipeline
 from roboshard.loaders import ShardLoader
 from roboshard.store import load_version
-from tests.recordings import shown
+from testkit import peers
+from testkit.recordings import shown
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared/data"
