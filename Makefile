@@ -8,14 +8,20 @@ SOURCES := roboshard pipeline loaders train jobs tests testkit benchmarks exampl
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "roboshard needs Python 3.11 or newer: make PYTHON=...")'
-	$(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --no-deps openpi-client==0.1.2  # it asks for NumPy 1, and works with 2
+	touch $@ .venv/demo-installed
+
+.venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[demo]'
 	touch $@
 
-demo: install
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "roboshard needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+demo: .venv/demo-installed
 	$(BIN)/roboshard demo
 
 lint: install

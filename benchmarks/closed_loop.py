@@ -1,4 +1,4 @@
-"""From video to shards to a policy that does the demo task. It also draws docs/curves.svg."""
+"""From video to shards to a policy that does the demo task. It draws docs/reference/curves.svg."""
 
 import time
 
@@ -68,7 +68,7 @@ def draw(curves):
     successes.set(xlabel="step", ylabel="success, %", ylim=(-3, 103))
     errors.legend(frameon=False, fontsize="small")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "roboshard"}):
-        figure.savefig(ROOT / "docs/curves.svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(ROOT / "docs/reference/curves.svg", metadata={"Date": None, "Creator": None})
 
 
 def closed_loop():

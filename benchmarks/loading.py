@@ -52,7 +52,7 @@ def cold():
 
 
 def stock_webdataset(urls, workers):
-    """The recipe of docs/webdataset.md, with a smaller buffer, which only makes it faster."""
+    """The recipe of docs/how-to/webdataset.md, with a smaller buffer, which only makes it faster."""
     dataset = webdataset.WebDataset(list(map(str, urls)), shardshuffle=len(urls), empty_check=False)
     dataset = dataset.shuffle(200).decode().batched(BATCH)
     loader = DataLoader(dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0)

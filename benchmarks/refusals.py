@@ -1,7 +1,6 @@
 """How soon settings past a limit are refused, and how much memory one long episode takes."""
 
 import json
-import shutil
 import subprocess
 import time
 
@@ -11,29 +10,15 @@ import pyarrow.parquet as pq
 
 from benchmarks.datasets import WORK
 from benchmarks.measure import Result
+from testkit.oversized import CASES, fills_the_disk
 from testkit.recordings import Recording
 from testkit.support import command, python
 
-CASES = {
-    "a long list": ("episodes: [" + ",".join(["1"] * 500_000) + "]", "over 200,000 values"),
-    "a deep list": ("episodes: " + "[" * 500 + "]" * 500, "nests deeper than 32"),
-    "many keys": ("\n".join(f"k{n}: 1" for n in range(90_000)), "more keys than the limit of 2,000"),
-    "a long sum": ("where: " + "1+" * 2000 + "length > 0", "limited to 250 operations in a row"),
-    "a sum just too long": ("where: " + "1+" * 260 + "length > 0", "limited to 250 operations in a row"),
-    "a condition that doubles": ("where: (length > 1)" + " BETWEEN true AND true" * 40, "5,000 terms"),
-    "huge pictures": ("image_size: 8192", "Make room, or lower --image-size"),
-}
 _PEAK = """
 import resource, sys, roboshard
 roboshard.build(*sys.argv[1:], workers=1, val_ratio=0, chunk=1, progress=False)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 """
-
-
-def fills_the_disk(folder):
-    """A recording that would, with two cameras at 8192x8192."""
-    folder.mkdir(parents=True, exist_ok=True)
-    return Recording(folder, (shutil.disk_usage(folder).free // (6 * 8192**2) + 10,))
 
 
 def _one_long_episode(folder, steps=50_000, width=1000):

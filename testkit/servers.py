@@ -49,10 +49,10 @@ def azurite(account, key):
             process.kill()
 
 
-def upload(client, folder, prefix):
+def upload(client, folder, prefix, bucket="robots"):
     for path in Path(folder).rglob("*"):
         if path.is_file():
-            client.put_object(Bucket="robots", Key=f"{prefix}/{path.relative_to(folder)}", Body=path.read_bytes())
+            client.put_object(Bucket=bucket, Key=f"{prefix}/{path.relative_to(folder)}", Body=path.read_bytes())
 
 
 def s3_variables(client):

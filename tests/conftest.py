@@ -14,8 +14,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
-    slow = ("test_gpu_check", "test_ray", "test_trainers", "test_real_data", "test_install", "test_remote", "test_soak")
-    slow += ("test_s3",)
+    slow = ("test_pages", "test_gpu_check", "test_ray", "test_trainers", "test_real_data", "test_install")
+    slow += ("test_remote", "test_soak", "test_s3")
     items.sort(key=lambda item: item.path.stem not in slow)
 
 

@@ -5,17 +5,19 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from benchmarks.gpu import loading
-from benchmarks.gpu.bench import SMALL, Bench
-from benchmarks.measure import print_table
-from roboshard.loaders.batching import device_augment
 from testkit.support import ROOT
 
 pytestmark = pytest.mark.slow
 
 NOT_INSTALLED = ("ray", "polars", "av", "loky", "tensorflow_datasets", "zarr")
+WITH_A_BROKEN_WARP = """
+import runpy, torch
+from roboshard.loaders.batching import device_augment
+
+device_augment._warp = lambda pixels, _: torch.randint_like(pixels, 256)
+runpy.run_module("benchmarks.gpu", run_name="__main__")
+"""
 
 
 def test_it_passes_without_the_pipelines_libraries_and_says_that_there_is_no_gpu(tmp_path):
@@ -32,13 +34,17 @@ def test_it_passes_without_the_pipelines_libraries_and_says_that_there_is_no_gpu
     assert "| Wan, " in done.stdout
 
 
-def test_it_takes_a_users_store_and_fails_on_pictures_that_differ(arm, tmp_path, monkeypatch, capsys):
-    bench = Bench(torch.device("cpu"), SMALL, tmp_path, arm.ref)
-    assert print_table([*loading.augment(bench), *loading.jpeg(bench)])
-    assert "JPEG was not timed: the store is raw." in capsys.readouterr().out
-    monkeypatch.setattr(device_augment, "_warp", lambda pixels, _: torch.randint_like(pixels, 256))
-    assert not print_table(loading.augment(bench))
-    assert "MISSED" in capsys.readouterr().out
+def test_it_takes_a_users_store_and_fails_on_pictures_that_differ(arm):
+    def check(*arguments):
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        return subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True)
+
+    sound = check("-m", "benchmarks.gpu", arm.ref, "--only", "augment", "jpeg")
+    assert sound.returncode == 0, sound.stdout + sound.stderr
+    assert "JPEG was not timed: the store is raw." in sound.stdout
+    broken = check("-c", WITH_A_BROKEN_WARP, arm.ref, "--only", "augment")
+    assert broken.returncode == 1
+    assert "MISSED" in broken.stdout, broken.stderr
 
 
 @pytest.mark.parametrize("policy", ["act", "flow"])

@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from testkit.support import ROOT, build
+from tests.checkout import copy_checkout
 
 pytestmark = pytest.mark.slow
 
@@ -47,14 +48,6 @@ def install(folder, target, *extras):
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     run(*pip, "install", "--no-deps", "--no-build-isolation", target)
     return folder / "bin"
-
-
-def copy_checkout(folder, *more):
-    for name in ("roboshard", "pipeline", "loaders", "train", *more):
-        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "constraints.txt", "Makefile", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder)
-    return folder
 
 
 def top_level_names(files):
@@ -124,8 +117,8 @@ def test_it_fits_into_a_project_with_its_own_train_pipeline_and_loaders(
         assert "No module named" in run(python, "-c", f"import {name}", cwd=store, status=1)
 
 
-def test_the_demo_runs_from_a_wheel(wheel, tmp_path):
-    programs = install(tmp_path / "environment", wheel, "pipeline", "train")
+def test_the_demo_runs_from_a_wheel_with_its_own_extra_alone(wheel, tmp_path):
+    programs = install(tmp_path / "environment", wheel, "demo")
     printed = run(programs / "roboshard", "demo", "--episodes", 12, "--steps", 2, cwd=tmp_path)
     assert re.search(r"streamed +[1-9][\d,]* samples/s", printed)
     assert re.search(r"scored +success in \d+% of 12 episodes", printed)

@@ -1,8 +1,8 @@
-"""The short form of the soak in benchmarks/."""
+"""Builds that are harmed once in each way. The benchmark `soak` does so many times."""
 
 import pytest
 
-from benchmarks import soak
+from testkit import soak
 
 pytestmark = pytest.mark.slow
 

@@ -164,7 +164,7 @@ def _camera_keys(entry: DatasetEntry, manifest: Manifest) -> tuple[str, ...]:
 
 
 def build_dataloader(config: Mapping[str, Any] | str | os.PathLike[str]) -> tuple[ConfigLoader, ConfigLoader | None]:
-    """Training and validation loaders for a configuration, or its YAML file. docs/training-config.md lists the keys."""
+    """Training and validation loaders for a configuration. docs/reference/training-config.md lists the keys."""
     parsed = parse_training_config(config)
     data = parsed.data
     if parsed.batch_size is None:

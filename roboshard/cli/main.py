@@ -9,7 +9,7 @@ from typing import NoReturn
 from roboshard.cli.shell import Command, report
 from roboshard.errors import ConfigError, suggest
 
-_COMMANDS = {
+COMMANDS = {
     "bench": "roboshard.loaders.bench:BENCH",
     "build": "roboshard.pipeline.command:BUILD",
     "collect": "roboshard.train.commands:COLLECT",
@@ -38,14 +38,14 @@ _COMMANDS = {
 
 
 def _command(name: str) -> Command:
-    if name not in _COMMANDS:
-        raise ConfigError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
-    command: Command = resolve_name(_COMMANDS[name])
+    if name not in COMMANDS:
+        raise ConfigError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+    command: Command = resolve_name(COMMANDS[name])
     return command
 
 
 def _usage() -> str:
-    lines = [f"  {name:<15}{_command(name).summary}" for name in _COMMANDS]
+    lines = [f"  {name:<15}{_command(name).summary}" for name in COMMANDS]
     return "\n".join(("usage: roboshard COMMAND ...", "", *lines, "", "`roboshard COMMAND --help` lists its flags."))
 
 

@@ -1,1 +1,1 @@
-"""The bytes of a store: the manifest, the tables, tar members and codecs. docs/format.md specifies them."""
+"""The bytes of a store: the manifest, the tables, tar members and codecs. docs/reference/format.md has them."""

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.refusals import CASES, fills_the_disk
+from testkit.oversized import CASES, fills_the_disk
 from testkit.support import command
 
 pytestmark = pytest.mark.slow

@@ -1,17 +1,19 @@
 """Stock webdataset reads the shards, with the code that the docs give and none of ours."""
 
 import json
-import re
+import os
+import subprocess
 
 import numpy as np
 import pytest
 
 from testkit.recordings import Recording
-from testkit.support import ROOT, build, python, read_all, shard_paths
+from testkit.support import ENVIRONMENT, ROOT, build, python, read_all
+from tests.manual.reader import blocks_of
 
 pytestmark = pytest.mark.slow
 
-RECIPE = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/webdataset.md").read_text(), re.DOTALL))
+LIST_SHARDS, RECIPE = (block.code for block in blocks_of((ROOT / "docs/how-to/webdataset.md").read_text()))
 REPORT = """
 import json, sys
 def summary(batch):
@@ -23,7 +25,8 @@ assert "roboshard" not in sys.modules
 
 
 def run_recipe(built, extension, folder, recipe=RECIPE):
-    (folder / "train.txt").write_text("".join(f"{path}\n" for path in shard_paths(built, "train")))
+    list_shards = LIST_SHARDS.replace("stores/arm", built.ref)
+    subprocess.run(["bash", "-ec", list_shards], cwd=folder, env=os.environ | ENVIRONMENT, check=True)
     return json.loads(python(recipe + REPORT, extension, cwd=folder))
 
 

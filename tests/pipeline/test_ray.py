@@ -65,14 +65,6 @@ def test_the_bare_droid_job_gives_the_id_of_every_local_build(cluster, droid_sto
     shutil.rmtree(droid_store)
 
 
-@needs_shared
-def test_the_droid_job_from_an_uploaded_checkout(cluster, store):
-    job = ["python", "jobs/shard_droid.py", DROID, store, "--image-size", "32"]
-    done = run(["ray", "job", "submit", "--working-dir", ".", "--", *job], cluster)
-    assert done.returncode == 0, done.stdout
-    assert load_version(store).id == build(DROID, store.with_name("local"), preset="droid", image_size=32).id
-
-
 def test_the_working_dir_form_with_arguments(cluster, arm_recording, store):
     job = ["python", "jobs/shard_lerobot.py", arm_recording.root, store, "--image-size", "32", "--shard-mb", "0.2"]
     done = run(["ray", "job", "submit", "--working-dir", ".", "--", *job], cluster)

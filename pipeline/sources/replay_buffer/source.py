@@ -1,6 +1,6 @@
 """Diffusion Policy's ReplayBuffer as a source: arrays under data/, cut into episodes by meta/episode_ends.
 
-docs/adding-a-source.md walks through this file.
+docs/internals/adding-a-source.md walks through this file.
 """
 
 import contextlib

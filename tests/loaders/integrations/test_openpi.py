@@ -16,38 +16,8 @@ from roboshard.store import load_version
 from testkit.recordings import Recording, shown_in
 from testkit.support import build, command
 from tests import reference
-
-ALOHA = {"images": {"cam_high": "observation.images.wrist"}, "state": "observation.state", "actions": "action"}
-
-LOADER = """
-def create_torch_dataset(data_config, action_horizon, model_config):
-    raise AssertionError("this would look on the hub")
-
-def create_rlds_dataset(data_config, action_horizon, batch_size, *, shuffle=False):
-    raise AssertionError("this would read with TensorFlow")
-
-def create_data_loader(data_config):
-    return create_torch_dataset(data_config, 3, None)
-"""
-SCRIPT = f"""
-import json, multiprocessing, sys
-from types import SimpleNamespace
-import openpi.training.data_loader as data_loader
-
-class Summary:  # like a transform of the script's own, which a spawned worker must find
-    def __call__(self, dataset):
-        item = dataset[1]
-        return [len(dataset), item["action"][:, 0].tolist(), bool(item["observation.images.wrist"].any())]
-
-if __name__ == "__main__":
-    repack = SimpleNamespace(inputs=[SimpleNamespace(structure={ALOHA})])
-    config = SimpleNamespace(action_sequence_keys=["action"], prompt_from_task=False, repack_transforms=repack)
-    if "rlds" in sys.argv:
-        data_loader.create_rlds_dataset(config, 3, 8, shuffle=True)
-    if "idle" not in sys.argv:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(json.dumps([sys.argv[1:], *pool.apply(Summary(), [data_loader.create_data_loader(config)])]))
-"""
+from tests.loaders.integrations import openpi_stand_in
+from tests.loaders.integrations.openpi_stand_in import ALOHA
 
 
 def dataset(ref, structure, windowed, prompt=True):
@@ -58,10 +28,7 @@ def dataset(ref, structure, windowed, prompt=True):
 
 @pytest.fixture
 def launch(tmp_path):
-    (tmp_path / "src/openpi/training").mkdir(parents=True)
-    (tmp_path / "src/openpi/training/data_loader.py").write_text(LOADER)
-    for name in ("train.py", "compute_norm_stats.py"):
-        (tmp_path / name).write_text(SCRIPT)
+    openpi_stand_in.write(tmp_path / "src", tmp_path)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "src")}, "timeout": 120}
     return lambda *words: subprocess.run(command("openpi", *words), capture_output=True, text=True, **options)
 
