@@ -1,4 +1,7 @@
-"""How a picture is stored in a shard."""
+"""Encodes a picture or a depth map as the content of a tar member, and decodes it again.
+
+The build's `--codec` chooses one of three: "raw" (a plain .npy file), "zstd" (a compressed .npy file) or "jpeg".
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -16,50 +19,76 @@ ZSTD_LEVEL = 1
 
 @dataclass(frozen=True)
 class JpegSettings:
-    """Named as in a recipe."""
+    """The JPEG encoder's settings. The fields have the names of the build's options.
+
+    Attributes:
+        jpeg_quality: The quality, up to 100.
+        jpeg_chroma: The chroma subsampling. Source video is nearly always "420" already, and "444" takes about 1.5
+            times as long to decode.
+    """
 
     jpeg_quality: int = 95
-    jpeg_chroma: str = "420"  # source video nearly always is, and "444" takes half as long again to decode
+    jpeg_chroma: str = "420"
 
     @classmethod
     def of(cls, recipe: Mapping[str, Any]) -> "JpegSettings":
-        return cls(**{entry.name: recipe[entry.name] for entry in fields(cls) if recipe.get(entry.name)})
+        """Read the settings from a manifest's record of the build's options. Absent ones take their defaults."""
+        return cls(**{field.name: recipe[field.name] for field in fields(cls) if recipe.get(field.name)})
 
     def changed(self) -> dict[str, Any]:
-        """Those that are not the defaults. Only they enter a manifest, so that other recipes keep their ids."""
+        """Return the settings that differ from the defaults.
+
+        Only these are written to a manifest, so that the id of a version with default settings does not depend on them.
+        """
         defaults = vars(JpegSettings())
         return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
 
 class DecodedJpeg(np.ndarray[Any, np.dtype[np.uint8]]):
-    """A picture that remembers its file, so that storing it again loses nothing. A slice or a copy forgets it."""
+    """A decoded picture that carries its JPEG file, so that a rebuild can store it without a second lossy encoding.
 
-    jpeg = b""
-    settings: JpegSettings | None = None  # that the file was made with
+    A slice or a copy of the array falls back to the class's defaults, so changed pixels are always encoded anew.
+    """
+
+    jpeg = b""  # the file that the pixels were decoded from
+    settings: JpegSettings | None = None  # the settings that the file was encoded with
 
 
 class FrameCodec(Protocol):
-    extension: str
+    """Converts between a picture and a tar member. `open_codec` makes one."""
+
+    extension: str  # of the member's name, without the first dot
 
     def encode(self, picture: npy.Array) -> tuple[bytes, bytes | memoryview]:
-        """A contiguous picture as a member's two parts: a head, and the body that the index points at."""
+        """Encode a C-contiguous picture.
+
+        Returns:
+            The member's content as (head, body). The version's index points at the body alone, so a loader never reads
+            the head. Only the raw codec has a head, which is its .npy header.
+        """
 
     def decode(self, body: Pixels, pixels: memoryview) -> None:
-        """Fill `pixels`, the picture's bytes, from a body's. Raises ValueError if they hold something else."""
+        """Decode a member's body, a flat uint8 array, into `pixels`, a flat buffer of exactly the picture's size.
+
+        Raises:
+            ValueError: The body does not hold a picture of that size.
+        """
 
 
-class _Raw:
+class _RawCodec:
     extension = "npy"
 
     def encode(self, picture: Pixels) -> tuple[bytes, memoryview]:
-        # The header fills a tar block, so the pixels start on a sector and a device can write them into a batch.
-        return npy.header(picture.dtype, picture.shape, tar.BLOCK), picture.data.cast("B")
+        # The header is padded to a whole tar block. The pixels then start on a disk sector, which direct I/O needs in
+        # order to read them straight into a batch.
+        head = npy.header(picture.dtype, picture.shape, tar.BLOCK)
+        return head, picture.data.cast("B")
 
     def decode(self, body: Pixels, pixels: memoryview) -> None:
         pixels[:] = body.data
 
 
-class _Zstd:
+class _ZstdCodec:
     extension = "npy.zst"
 
     def __init__(self) -> None:
@@ -72,13 +101,13 @@ class _Zstd:
 
     def decode(self, body: Pixels, pixels: memoryview) -> None:
         try:
-            member = self._zstd.decode(body)
+            npy_file = self._zstd.decode(body)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
-        pixels[:] = np.frombuffer(member, np.uint8, offset=npy.data_offset(member)).data
+        pixels[:] = np.frombuffer(npy_file, np.uint8, offset=npy.data_offset(npy_file)).data
 
 
-class _Jpeg:
+class _JpegCodec:
     extension = "jpg"
 
     def __init__(self, settings: JpegSettings) -> None:
@@ -91,12 +120,15 @@ class _Jpeg:
         return b"", simplejpeg.encode_jpeg(picture, settings.jpeg_quality, colorsubsampling=settings.jpeg_chroma)
 
     def decode(self, body: Pixels, pixels: memoryview) -> None:
-        if simplejpeg.decode_jpeg(body, buffer=pixels).size != len(pixels):
+        decoded = simplejpeg.decode_jpeg(body, buffer=pixels)
+        if decoded.size != len(pixels):
             raise ValueError("the picture has another size")
 
 
 def open_codec(name: str, jpeg: JpegSettings | None = None) -> FrameCodec:
-    """Decoding needs no settings."""
+    """Make the codec that has this name in `CODECS`. The `jpeg` settings matter only for encoding."""
     if name == "jpeg":
-        return _Jpeg(jpeg or JpegSettings())
-    return _Zstd() if name == "zstd" else _Raw()
+        return _JpegCodec(jpeg or JpegSettings())
+    if name == "zstd":
+        return _ZstdCodec()
+    return _RawCodec()

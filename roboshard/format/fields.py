@@ -1,4 +1,7 @@
-"""The large members of a sample, as one list. The writer, the index, the readers and a batch all follow it."""
+"""Lists the "fields" of a sample, which are its large members: a picture for each camera, and then any depth maps.
+
+The shard writer, the columns of the index and the loaders all number the fields in this one order.
+"""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +18,15 @@ Kind = Literal["image", "depth"]
 
 @dataclass(frozen=True)
 class Field:
-    """One camera's picture, or one depth map. Its place in the list is that of its range in the index."""
+    """How one camera's RGB picture, or one depth map, is stored in every sample.
+
+    Attributes:
+        kind: "image" or "depth".
+        camera: Its name and size.
+        dtype: NumPy's code for the decoded values: "|u1" for RGB, or "<u2" for depth in millimetres.
+        shape: Of the decoded array: (H, W, 3) for RGB, or (H, W) for depth.
+        codec: "raw", "zstd" or "jpeg".
+    """
 
     kind: Kind
     camera: "Camera"
@@ -25,22 +36,23 @@ class Field:
 
     @property
     def name(self) -> str:
-        """In a shard, between the sample's key and the codec's extension."""
+        """The middle of the tar member's name, as "image.wrist" is in "<sample key>.image.wrist.jpg"."""
         return f"{self.kind}.{self.camera.name}"
 
     @property
     def size(self) -> tuple[int, int]:
+        """(height, width), in pixels."""
         return self.camera.height, self.camera.width
 
     @property
     def nbytes(self) -> int:
-        """Once decoded."""
+        """The size of the decoded array."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 def list_fields(cameras: Iterable["Camera"], depth: Iterable["Camera"], codec: str) -> tuple[Field, ...]:
-    """RGB pictures, then depth maps in millimetres, which are never stored with loss."""
-    lossless = "raw" if codec == "raw" else "zstd"
-    pictures = (Field("image", camera, "|u1", (camera.height, camera.width, 3), codec) for camera in cameras)
-    maps = (Field("depth", camera, "<u2", (camera.height, camera.width), lossless) for camera in depth)
-    return (*pictures, *maps)
+    """List a version's fields. `codec` is that of its RGB pictures. Depth is never stored with loss."""
+    depth_codec = "raw" if codec == "raw" else "zstd"
+    pictures = [Field("image", camera, "|u1", (camera.height, camera.width, 3), codec) for camera in cameras]
+    depth_maps = [Field("depth", camera, "<u2", (camera.height, camera.width), depth_codec) for camera in depth]
+    return (*pictures, *depth_maps)

@@ -1,5 +1,10 @@
-"""Large arrays in a store, read through a memory map and checked block by block."""
+"""Reads a version's large arrays (its index, its episode table and its per-step numbers) through a memory map.
 
+Hashing gigabytes of index would delay the first batch. So the store has a checksum for each block of such a file, and
+a block is verified when a row in it is first read.
+"""
+
+import math
 import mmap
 from collections.abc import Iterable
 
@@ -11,58 +16,76 @@ from roboshard.format import npy
 from roboshard.format.npy import Array
 from roboshard.transforms.chunking import Ints
 
-BLOCK = 16 << 10
+BLOCK = 16 << 10  # the bytes that one checksum covers
 
 
 class MappedTable:
-    """Hashing gigabytes of index would hold up the first batch, so each block is checked when first used."""
+    """A read-only .npy file whose rows are verified as they are used.
+
+    Args:
+        path: The file, on this machine.
+        size: The number of bytes that the manifest says it has.
+        checksums: A .npy file of uint64, with the XXH3-64 of each block of the table's file, header included.
+        remedy: A sentence for the error message, which tells the user how to repair the file.
+
+    Raises:
+        DamagedError: The file is missing, or has the wrong size or a damaged header. `take` and `span` raise this too,
+            for a damaged block.
+    """
 
     def __init__(self, path: str, size: int, checksums: bytes, remedy: str) -> None:
-        self._complaint = f"{path} is damaged. {remedy}"
+        self._damage_message = f"{path} is damaged. {remedy}"
         try:
             with open(path, "rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
             self._checksums = npy.view(checksums)
-            self._unchecked = np.ones(-(-len(self._map) // BLOCK), bool)
-            if len(self._map) != size or self._checksums.shape != self._unchecked.shape:
+            block_count = math.ceil(len(self._map) / BLOCK)
+            if len(self._map) != size or self._checksums.shape != (block_count,):
                 raise ValueError("wrong size")
-            self._map.madvise(mmap.MADV_RANDOM)
-            self._check([0])
+            self._is_unverified = np.ones(block_count, bool)
+            self._map.madvise(mmap.MADV_RANDOM)  # shuffled samples would waste the kernel's read-ahead
+            self._verify([0])  # the block with the .npy header
             self._array = npy.view(self._map)
         except (ValueError, FileNotFoundError):
-            raise DamagedError(self._complaint) from None
-        self.shape, self.dtype = self._array.shape, self._array.dtype
-        self._start = npy.data_offset(self._map)
+            raise DamagedError(self._damage_message) from None
+        self.shape = self._array.shape
+        self.dtype = self._array.dtype
+        self._data_start = npy.data_offset(self._map)
         self._row_bytes = self._array[:1].nbytes
 
     def __len__(self) -> int:
         return len(self._array)
 
-    def _check(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if self._unchecked[block]:
-                if xxhash.xxh3_64_intdigest(self._map[block * BLOCK : (block + 1) * BLOCK]) != self._checksums[block]:
-                    raise DamagedError(self._complaint)
-                self._unchecked[block] = False
-        self._complete = not self._unchecked.any()
-
     def take(self, rows: Ints) -> Array:
-        """A copy of these rows, in the shape of `rows`."""
-        if not self._complete and self._row_bytes:
-            within = np.append(np.arange(0, self._row_bytes, BLOCK), self._row_bytes - 1)
-            blocks = (self._start + rows.reshape(-1, 1) * self._row_bytes + within) // BLOCK
-            new = np.unique(blocks[self._unchecked[blocks]]).tolist()
-            for block in new:  # so that the disk reads them side by side, and not a page at a time as they are touched
+        """Return a copy of these rows, with the shape (*rows.shape, *shape of a row)."""
+        if not self._is_all_verified and self._row_bytes:
+            # A row can span several blocks. Its bytes at every BLOCK and its last byte together lie in all of them.
+            offsets_in_row = np.append(np.arange(0, self._row_bytes, BLOCK), self._row_bytes - 1)
+            row_starts = self._data_start + rows.reshape(-1, 1) * self._row_bytes
+            blocks = (row_starts + offsets_in_row) // BLOCK
+            unverified = np.unique(blocks[self._is_unverified[blocks]]).tolist()
+            # With this hint the disk reads the blocks in parallel, and not one page at a time as they are touched.
+            for block in unverified:
                 self._map.madvise(mmap.MADV_WILLNEED, block * BLOCK, BLOCK)
-            self._check(new)
+            self._verify(unverified)
         return self._array.take(rows, axis=0)
 
     def span(self, start: int, stop: int) -> Array:
-        """A read-only view of rows start .. stop - 1."""
-        if not self._complete:
-            first, end = (self._start + row * self._row_bytes for row in (start, min(stop, len(self))))
-            blocks = range(first // BLOCK, -(-end // BLOCK))
+        """Return a read-only view of rows `start` to `stop - 1`. As in a slice, `stop` may lie past the end."""
+        if not self._is_all_verified:
+            start_byte = self._data_start + start * self._row_bytes
+            stop_byte = self._data_start + min(stop, len(self)) * self._row_bytes
+            blocks = range(start_byte // BLOCK, math.ceil(stop_byte / BLOCK))
             if len(blocks) > 1:
                 self._map.madvise(mmap.MADV_WILLNEED, blocks.start * BLOCK, len(blocks) * BLOCK)
-            self._check(blocks)
+            self._verify(blocks)
         return self._array[start:stop]
+
+    def _verify(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if self._is_unverified[block]:
+                content = self._map[block * BLOCK : (block + 1) * BLOCK]
+                if xxhash.xxh3_64_intdigest(content) != self._checksums[block]:
+                    raise DamagedError(self._damage_message)
+                self._is_unverified[block] = False
+        self._is_all_verified = not self._is_unverified.any()

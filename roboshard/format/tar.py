@@ -1,31 +1,47 @@
-"""USTAR with zeroed times and owners. `tarfile` writes the same bytes, at ten times the cost per member."""
+"""Makes the bytes of a shard's tar members, in the USTAR format.
 
-BLOCK = 512
-END = bytes(2 * BLOCK)
+Times and owners are zero, so that equal data gives equal shards. The standard `tarfile` can write the same bytes, but
+takes ten times as long for each member.
+"""
+
+BLOCK = 512  # A header is one block, and a member's content is padded to whole blocks.
+END = bytes(2 * BLOCK)  # the marker that ends an archive
 MAX_NAME = 100
 
+# A header's fields are name, mode, owner, group, size, time, checksum, and then some that never vary here. Its numbers
+# are written in octal.
 _MODE_AND_OWNERS = b"0000444\0" + b"0000000\0" * 2
 _TIME = b"00000000000\0"
-_REST = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
-_FIXED_SUM = sum(_MODE_AND_OWNERS + _TIME + b" " * 8 + _REST)
+_CHECKSUM_END = 156
+_REGULAR_FILE = b"0"
+_NO_LINK_NAME = bytes(100)
+_MAGIC_AND_VERSION = b"ustar\0" + b"00"
+_AFTER_CHECKSUM = (_REGULAR_FILE + _NO_LINK_NAME + _MAGIC_AND_VERSION).ljust(BLOCK - _CHECKSUM_END, b"\0")
+# The checksum is the sum of the header's bytes, in which its own field counts as eight spaces.
+_SUM_OF_FIXED_FIELDS = sum(_MODE_AND_OWNERS + _TIME + b" " * 8 + _AFTER_CHECKSUM)
 
 
 def header(name: str, size: int) -> bytes:
-    encoded, length = name.encode("ascii"), b"%011o\0" % size
-    if len(encoded) > MAX_NAME:
+    """Return the header block of a read-only file that has `size` bytes. The name must be ASCII."""
+    name_field = name.encode("ascii")
+    if len(name_field) > MAX_NAME:
         raise ValueError(f"the member name {name!r} is longer than {MAX_NAME} characters")
-    checksum = b"%06o\0 " % (_FIXED_SUM + sum(encoded) + sum(length))
-    return encoded.ljust(MAX_NAME, b"\0") + _MODE_AND_OWNERS + length + _TIME + checksum + _REST
+    size_field = b"%011o\0" % size
+    checksum = b"%06o\0 " % (_SUM_OF_FIXED_FIELDS + sum(name_field) + sum(size_field))
+    return name_field.ljust(MAX_NAME, b"\0") + _MODE_AND_OWNERS + size_field + _TIME + checksum + _AFTER_CHECKSUM
 
 
 def padding(size: int) -> bytes:
+    """Return the zeros that fill up the last block after `size` bytes of content."""
     return bytes(-size % BLOCK)
 
 
 def member(name: str, data: bytes) -> bytes:
+    """Return a whole member: its header, its content and its padding."""
     return header(name, len(data)) + data + padding(len(data))
 
 
 def member_size(size: int) -> int:
-    """Bytes that a member with `size` bytes of content takes up."""
-    return BLOCK + size + -size % BLOCK
+    """Return the bytes that a whole member takes up if its content has `size` bytes."""
+    padding_size = -size % BLOCK
+    return BLOCK + size + padding_size

@@ -1,1 +1,5 @@
-"""The arithmetic that a build, the loader and a robot share. It needs NumPy and Pillow alone."""
+"""Pure array functions that the build, the loaders and a robot's Preprocessor share, so that all three agree.
+
+They cut windows of steps, resize pictures and depth maps, normalize vectors and compute returns. They need only NumPy
+and Pillow, because they also run on the robot.
+"""

@@ -1,4 +1,7 @@
-"""Depth maps: their units and their resizing. The build, the loader and a robot's Preprocessor share these."""
+"""Converts and resizes depth maps, in the same way for the build, the loaders and a robot's Preprocessor.
+
+Shards hold depth as uint16 millimetres, and batches as float32 metres. In both, 0 means that the distance is unknown.
+"""
 
 from typing import Any
 
@@ -7,30 +10,43 @@ from numpy.typing import NDArray
 
 from roboshard.transforms.geometry import Size, centre, scaled_size
 
-Millimetres = NDArray[np.uint16]  # (H, W), with 0 where the distance is unknown
+Millimetres = NDArray[np.uint16]  # (H, W)
 
-UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}  # in metres
-_FURTHEST = 65_535
+UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}  # the length of each, in metres
+_MAX_MILLIMETRES = 65_535  # the most that uint16 holds
 
 
 def to_millimetres(values: NDArray[Any], unit: float) -> Millimetres:
-    """`unit` is the metres in a value of 1. NaN, infinity, and what is negative or past 65.535 m become unknown."""
+    """Convert a recorded depth map, in which a value of 1 means `unit` metres.
+
+    NaN, infinity, negative distances and those past 65.535 m become 0.
+    """
     if values.dtype == np.uint16 and unit == UNITS["mm"]:
         return values
-    rounded = np.rint(values.astype(np.float64) * (unit * 1000))
-    return np.where((rounded > 0) & (rounded <= _FURTHEST), rounded, 0).astype(np.uint16)
+    millimetres = np.rint(values.astype(np.float64) * (unit * 1000))
+    is_in_range = (millimetres > 0) & (millimetres <= _MAX_MILLIMETRES)
+    return np.where(is_in_range, millimetres, 0).astype(np.uint16)
 
 
 def to_metres(depth: Millimetres, out: NDArray[np.float32]) -> None:
+    """Write a stored depth map into `out`, which has the same shape, in metres."""
     np.divide(depth, np.float32(1000), out=out)
 
 
 def resized_depth(depth: NDArray[Any], size: Size, mode: str) -> NDArray[Any]:
-    """By nearest neighbour, since the mean of two distances is on neither surface. It lands where a picture would."""
+    """Resize (H, W) to `size` by "stretch", "pad" or "crop", so that it stays aligned with a picture resized alike.
+
+    It takes the nearest neighbour, because at an object's edge the mean of two distances lies on neither surface.
+    """
     height, width = depth.shape
     if (height, width) == size:
         return np.ascontiguousarray(depth)
-    to_height, to_width = scaled_size((height, width), size, mode)
-    rows = (2 * np.arange(to_height) + 1) * height // (2 * to_height)
-    columns = (2 * np.arange(to_width) + 1) * width // (2 * to_width)
+    scaled_height, scaled_width = scaled_size((height, width), size, mode)
+    rows = _nearest_source_pixels(height, scaled_height)
+    columns = _nearest_source_pixels(width, scaled_width)
     return centre(depth[rows][:, columns], size)
+
+
+def _nearest_source_pixels(source_length: int, scaled_length: int) -> NDArray[np.int64]:
+    """Along one axis, find the source pixel under the centre (i + 1/2) of each scaled pixel, in exact integers."""
+    return (2 * np.arange(scaled_length) + 1) * source_length // (2 * scaled_length)

@@ -1,11 +1,15 @@
-"""Discounted returns and generalized advantage estimation. Time is the first axis, and any others are environments."""
+"""Computes discounted returns and generalized advantage estimates (GAE), for the loader's `gamma=` and for PPO.
+
+In every array, time is the first axis. Any further axes are parallel environments.
+"""
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from roboshard.transforms.normalization import Floats
 
-GAMMA, LAMBDA = 0.99, 0.95
+GAMMA = 0.99  # the default discount
+LAMBDA = 0.95  # the default of GAE's lambda
 
 
 def advantages(
@@ -18,29 +22,72 @@ def advantages(
     final_values: ArrayLike = 0.0,
     normalize: bool = False,
 ) -> tuple[Floats, Floats]:
-    """GAE, and the returns that go with it: advantages plus values, before any normalizing.
+    """Compute generalized advantage estimates, and the returns to train a value function on.
 
-    `done[t]` says that an episode ended with step t. What would have followed is worth `final_values[t]`: 0 at a true
-    end, and the last observation's value at a time limit. `last_value` is that of the observation after the last step.
+    Args:
+        rewards: (T, ...), the reward of each step. Any axes after time are parallel environments.
+        values: The estimated value of the observation before each step. It is broadcast to the rewards' shape.
+        done: True where an episode ended with that step, for whatever reason. It is broadcast likewise.
+        last_value: The estimated value of the observation after the last step, for each environment.
+        gamma: The discount.
+        lam: GAE's lambda. 0 gives one-step temporal differences, and 1 gives whole returns less the values.
+        final_values: Where `done` is true, the value of what would have followed: 0 if the episode really ended, or
+            the value of its last observation if a time limit cut it off.
+        normalize: Whether to shift and scale the advantages to mean 0 and standard deviation 1.
+
+    Returns:
+        The advantages and the returns, both float32 in the rewards' shape. The returns are the values plus the
+        advantages before any normalizing.
     """
-    reward = np.asarray(rewards, np.float64)
-    value, ended = (np.broadcast_to(np.asarray(v, kind), reward.shape) for v, kind in ((values, float), (done, bool)))
-    following = np.concatenate([value[1:], np.broadcast_to(last_value, reward.shape[1:])[None]])
-    sums = reward + gamma * np.where(ended, final_values, following) - value
-    # sums[t] += carry[t] * sums[t + 1], for all t at once: each round doubles the number of steps that a sum covers.
-    carry, reach = np.where(ended, 0.0, gamma * lam), 1
-    while reach < len(sums) and carry[:-reach].any():
-        sums[:-reach] += carry[:-reach] * np.where(carry[:-reach], sums[reach:], 0)  # not even a NaN crosses an end
-        carry[:-reach] *= carry[reach:]
-        reach *= 2
-    return (standardized(sums) if normalize else sums.astype(np.float32)), (sums + value).astype(np.float32)
+    rewards = np.asarray(rewards, np.float64)
+    values = np.broadcast_to(np.asarray(values, np.float64), rewards.shape)
+    done = np.broadcast_to(np.asarray(done, bool), rewards.shape)
+
+    value_after_last_step = np.broadcast_to(last_value, rewards.shape[1:])
+    next_values = np.concatenate([values[1:], value_after_last_step[None]])
+    next_values = np.where(done, final_values, next_values)
+    td_errors = rewards + gamma * next_values - values
+
+    estimates = _discounted_sums(td_errors, discounts=np.where(done, 0.0, gamma * lam))
+    returns = (estimates + values).astype(np.float32)
+    if normalize:
+        return standardized(estimates), returns
+    return estimates.astype(np.float32), returns
+
+
+def _discounted_sums(terms: NDArray[np.float64], discounts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Solve sums[t] = terms[t] + discounts[t] * sums[t + 1], overwriting both arguments.
+
+    A Python loop over the steps would be slow, so this is a parallel scan. Before each round, sums[t] covers the `span`
+    steps from t on, and discounts[t] is the product of their discounts. Each round doubles the span.
+    """
+    sums = terms
+    span = 1
+    while span < len(sums) and discounts[:-span].any():
+        # The discount is 0 across an episode's end, but 0 * NaN is NaN. Masking keeps a NaN out of earlier episodes.
+        later_sums = np.where(discounts[:-span], sums[span:], 0)
+        sums[:-span] += discounts[:-span] * later_sums
+        discounts[:-span] *= discounts[span:]
+        span *= 2
+    return sums
 
 
 def discounted_returns(rewards: ArrayLike, done: ArrayLike, gamma: float = GAMMA) -> Floats:
-    """Each step's reward plus the discounted ones that follow it in its episode."""
-    return advantages(rewards, 0.0, done, gamma=gamma, lam=1.0)[1]
+    """Compute each step's reward plus the discounted rewards that follow it in its episode.
+
+    Args:
+        rewards: (T, ...), the reward of each step. Any axes after time are parallel environments.
+        done: True where an episode ended with that step. It is broadcast to the rewards' shape.
+        gamma: The discount.
+
+    Returns:
+        float32, in the rewards' shape. Nothing is assumed to follow the last step.
+    """
+    _, returns = advantages(rewards, values=0.0, done=done, gamma=gamma, lam=1.0)
+    return returns
 
 
 def standardized(values: ArrayLike) -> Floats:
+    """Shift and scale an array to mean 0 and standard deviation 1 over all its elements, as float32."""
     array = np.asarray(values, np.float64)
     return np.asarray((array - array.mean()) / (array.std() + 1e-8), np.float32)

@@ -47,7 +47,7 @@ def test_sums_are_those_of_fsum_at_any_scale(values):
 def test_statistics_of_a_large_dataset_are_taken_a_few_dimensions_at_a_time(monkeypatch):
     values = np.random.default_rng(0).normal(size=(100, 7)).astype(np.float32)
     at_once = measure_all("abcdefg", 100, lambda: [values])
-    monkeypatch.setattr("roboshard.transforms.normalization._MEMORY", 1200)
+    monkeypatch.setattr("roboshard.transforms.normalization._MAX_MEASURING_BYTES", 1200)
     assert measure_all("abcdefg", 100, lambda: np.array_split(values, 9)) == at_once
 
 
