@@ -1,4 +1,8 @@
-"""Robot episodes as pre-decoded shards: build a version, load it in batches, and train on it."""
+"""Turns robot episodes into shards of pre-decoded samples, loads those in batches, and trains policies on them.
+
+`build` writes a dataset into a store (a folder or a bucket) as an immutable version. `ShardLoader` and `ShardDataset`
+read a version, `fit` trains on it, and `Preprocessor` and `load_policy` bring the result to a robot.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -30,7 +34,8 @@ if TYPE_CHECKING:
     from roboshard.pipeline import build, build_datasets
     from roboshard.store.description import open_version
     from roboshard.train import Policy, fit, load_policy
-else:  # on first use, so that each name needs only the libraries of its own extra
+else:
+    # Each name is imported on first use, so that a user of the loader need not install the pipeline's libraries.
     __getattr__ = lazy_names(
         __name__,
         {

@@ -1,4 +1,8 @@
-"""Writing a file or a folder that appears whole or not at all, even after a kill or a power cut."""
+"""Writes a file or a folder so that it appears whole or not at all, even after a kill or a power cut.
+
+The content first goes to a "draft", which is a hidden temporary path beside the target. The finished draft is synced to
+the disk and then renamed to the target.
+"""
 
 import contextlib
 import os
@@ -10,11 +14,11 @@ from pathlib import Path
 from roboshard.disk import writing_to
 from roboshard.errors import ConfigError
 
-_DRAFT = ".draft"
+_DRAFT_PREFIX = ".draft"
 
 
 def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+    """Wait until a file's content, or a folder's list of names, is on the disk (fsync)."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -23,19 +27,26 @@ def flush(path: Path) -> None:
 
 
 def move_into_place(draft: Path, target: Path) -> None:
-    """The draft must be on the disk already."""
+    """Rename a draft that was already flushed, and wait until the rename is on the disk too."""
     draft.replace(target)
-    flush(target.parent)  # or a power cut could keep a later file, and lose this one that it names
+    # Without this, a power cut could lose the target but keep a file that was written later and refers to it.
+    flush(target.parent)
 
 
 def _draft_beside(target: Path) -> Path:
+    """Create the target's parent folder, and return an unused path in it."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f"{_DRAFT}-{secrets.token_hex(8)}{target.suffix}")  # libraries choose a format by it
+    # The draft keeps the target's suffix, because some libraries choose the format to write by it.
+    return target.with_name(f"{_DRAFT_PREFIX}-{secrets.token_hex(8)}{target.suffix}")
 
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which then replaces `path` unless the block raises."""
+    """Yield a draft path to write to. It replaces `path` when the block ends, or is deleted if the block raises.
+
+    Raises:
+        DiskError: The disk is full, or the folder is not writable.
+    """
     with writing_to(path.parent):
         draft = _draft_beside(path)
         try:
@@ -43,13 +54,18 @@ def new_file(path: Path) -> Iterator[Path]:
             flush(draft)
             move_into_place(draft, path)
         finally:
-            with contextlib.suppress(OSError):  # it has been moved, or could not be made
+            with contextlib.suppress(OSError):  # the draft is absent if it was renamed or never written
                 draft.unlink()
 
 
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, which then becomes `folder` unless the block raises."""
+    """Yield an empty draft folder. It becomes `folder` when the block ends, or is deleted if the block raises.
+
+    Raises:
+        ConfigError: `folder` exists and is not empty.
+        DiskError: The disk is full, or its parent is not writable.
+    """
     if folder.exists() and any(folder.iterdir()):
         raise ConfigError(f"{folder} is not empty. Name a new folder.")
     folder = folder.absolute()
@@ -66,13 +82,14 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """It vanishes in one step. If this is cut short, `remove_drafts` takes the rest."""
-    shutil.rmtree(folder.rename(_draft_beside(folder)))
+    """Delete a folder so that it is never seen half deleted. After a kill, `remove_drafts` deletes what is left."""
+    hidden = folder.rename(_draft_beside(folder))
+    shutil.rmtree(hidden)
 
 
 def remove_drafts(folder: Path) -> None:
-    """Delete what killed writers left in a folder. No other process may be writing there."""
-    for draft in folder.glob(f"{_DRAFT}*"):
+    """Delete the drafts that killed writers left in a folder. No other process may be writing there."""
+    for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)
         else:

@@ -1,4 +1,4 @@
-"""Public names that are imported on first use."""
+"""Lets a package export names whose modules are imported only on first use, so that unused extras need no install."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -6,16 +6,16 @@ from typing import Any
 
 
 def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`.
+    """Return a function for a package to set as its module-level `__getattr__`.
 
     Args:
-        package: The package's name.
-        modules: For each name, the module that has it, as in a relative import.
+        package: The package's `__name__`.
+        modules: For each exported name, the module that defines it, relative to the package, such as ".loaders".
     """
 
-    def find(name: str) -> Any:
+    def import_name(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return getattr(import_module(modules[name], package), name)
 
-    return find
+    return import_name

@@ -1,4 +1,4 @@
-"""Writing pictures to an H.264 file."""
+"""Writes pictures to an H.264 video, for previews, films of evaluations and recorded episodes."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -11,28 +11,44 @@ from roboshard.transforms.geometry import Pixels
 
 
 class VideoFile:
+    """A video that is being written. Use it in a `with` block, whose end finishes the file.
+
+    Args:
+        path: The file to write. Its folder is created if it is missing.
+        fps: The frames per second.
+        keyframes: The most frames from one keyframe to the next. Fewer make a larger file that is faster to seek in.
+
+    Raises:
+        ConfigError: The path does not end in .mp4, .mkv or .mov.
+    """
+
     def __init__(self, path: Path, fps: float, keyframes: int = 2) -> None:
         if path.suffix.lower() not in (".mp4", ".mkv", ".mov"):
             raise ConfigError(f"{path} must end in .mp4, .mkv or .mov.")
         path.parent.mkdir(parents=True, exist_ok=True)
         self._container = av.open(str(path.absolute()), "w")
-        # One thread, so that the bytes, and with them a version id, do not depend on the number of cores.
+        # With more than one thread, the video would depend on the number of cores, as would the id of a build from it.
         options = {"crf": "16", "g": str(keyframes), "threads": "1"}
-        self._stream = self._container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
-        self._started = False
+        rate = Fraction(fps).limit_denominator(1001)  # NTSC's 29.97 is 30000/1001
+        self._stream = self._container.add_stream("libx264", rate, options)
+        self._has_frames = False
 
     def __enter__(self) -> Self:
         return self
 
     def add(self, picture: Pixels) -> None:
-        if not self._started:
-            self._stream.height, self._stream.width, self._started = *picture.shape[:2], True
-            self._stream.pix_fmt = (
-                "yuv444p" if (picture.shape[0] | picture.shape[1]) & 1 else "yuv420p"
-            )  # even sides only
-        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        """Append a uint8 RGB picture (H, W, 3). The first one sets the video's size."""
+        if not self._has_frames:
+            height, width = picture.shape[:2]
+            self._stream.height = height
+            self._stream.width = width
+            has_even_sides = height % 2 == 0 and width % 2 == 0  # which 4:2:0 chroma subsampling needs
+            self._stream.pix_fmt = "yuv420p" if has_even_sides else "yuv444p"
+            self._has_frames = True
+        frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+        self._container.mux(self._stream.encode(frame))
 
     def __exit__(self, *_: object) -> None:
-        if self._started:
-            self._container.mux(self._stream.encode())
+        if self._has_frames:
+            self._container.mux(self._stream.encode())  # flushes the frames that the encoder still holds
         self._container.close()
