@@ -1,1 +1,1 @@
-"""Other trainers: `build_dataloader`'s, LeRobot and openpi."""
+"""Feeds a store to trainers other than roboshard's own: LeRobot, openpi, and those that call `build_dataloader`."""

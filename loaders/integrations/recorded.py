@@ -1,8 +1,13 @@
-"""A version's steps as they were recorded, for trainers that normalize, pad and resize by themselves."""
+"""Reads a dataset version's steps in their recorded form, for the LeRobot and openpi integrations.
 
+Those trainers normalize, pad and resize by themselves, and ask for samples by index. A "row" is a step's position in
+the version's tables, where all episodes lie one after another. A "track" is one such table, such as the states.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -20,7 +25,7 @@ from roboshard.transforms.chunking import Ints, Mask
 
 @dataclass(frozen=True)
 class Column:
-    """Some adjacent dimensions of a track."""
+    """Dimensions `start` to `stop - 1` of a track, which the other trainer reads under one key."""
 
     track: str
     start: int
@@ -32,89 +37,129 @@ class Column:
 
 
 class RecordedSteps:
-    """Reads the steps of some episodes. A row is a step's place among all of the version's, whichever are chosen."""
+    """Reads the raw numbers and the pictures of some of a version's episodes.
+
+    The trainer numbers the chosen episodes' steps from 0. `rows` turns those numbers into rows of the whole version,
+    which the other methods take.
+
+    Args:
+        version: The dataset version.
+        chosen: bool (episodes,), true for the episodes to read.
+
+    Attributes:
+        selection: The steps of the chosen episodes.
+
+    Raises:
+        ConfigError: The version holds only latents.
+    """
 
     def __init__(self, version: Version, chosen: Mask) -> None:
-        """`chosen` has an entry for each episode."""
         if not version.manifest.shards:
             raise ConfigError(f"{version} was built with --no-frames, and this trainer reads no latents.")
         self.version = version
         self.selection: Selection = select(version, chosen)
-        self._gripper = lineage.recorded_gripper(version)
-        self._starts = np.ascontiguousarray(version.episodes["start"])
-        self._datasets: dict[tuple[Camera, ...], ShardDataset] = {}
+        self._recorded_gripper = lineage.recorded_gripper(version)
+        self._episode_starts = np.ascontiguousarray(version.episodes["start"])
+        self._picture_datasets: dict[tuple[Camera, ...], ShardDataset] = {}
 
     def whole(self, track: str) -> Column:
+        """Return the column that has all of a track's dimensions."""
         return Column(track, 0, self.version.track(track).shape[1])
 
     def check_cameras(self, cameras: Sequence[Camera], remedy: str) -> None:
-        """These trainers read no mask, so they would take an absent camera's black picture for a real one."""
-        entries = self.version.entries(self.selection.starts)
+        """Raise a ConfigError that ends with `remedy` if a chosen episode lacks one of these cameras.
+
+        These trainers read no mask, so they would take the black picture of an absent camera for a real one.
+        """
+        first_steps = self.version.entries(self.selection.starts)  # the index's row for each episode's first step
         for camera in cameras:
-            lacks = entries["length"][:, self.version.manifest.cameras.index(camera)] == 0
-            if lacks.any():
-                numbers = Ranges.of(self.version.episodes["number"][entries["episode"][lacks]])
-                found = f"Episodes {str(numbers)[:200]} of {self.version.name} have no pictures from {camera.name}"
-                raise ConfigError(f"{found}, and this trainer reads no mask. {remedy}")
+            field = self.version.manifest.cameras.index(camera)
+            is_absent = first_steps["length"][:, field] == 0
+            if is_absent.any():
+                numbers = Ranges.of(self.version.episodes["number"][first_steps["episode"][is_absent]])
+                raise ConfigError(
+                    f"Episodes {str(numbers)[:200]} of {self.version.name} have no pictures from {camera.name}, "
+                    f"and this trainer reads no mask. {remedy}"
+                )
 
     def rows(self, indices: Sequence[SupportsIndex]) -> Ints:
-        """Of the steps at these positions among the chosen episodes' steps. A negative one counts from the end."""
+        """Return the rows of the steps at these positions among the chosen episodes' steps.
+
+        As in a list, a negative position counts from the end, and one that is out of range raises an IndexError.
+        """
         positions = range(len(self.selection))
         return self.selection.rows(np.array([positions[index] for index in indices], np.int64))
 
     def episodes(self, rows: Ints) -> Array:
-        """The record of each row's episode."""
-        return np.asarray(self.version.episodes[self._starts.searchsorted(rows, side="right") - 1])
+        """Return the episode table's record for each row's episode."""
+        episode_indices = self._episode_starts.searchsorted(rows, side="right") - 1
+        return np.asarray(self.version.episodes[episode_indices])
 
     def window(self, rows: Ints, offsets: Sequence[int]) -> tuple[Ints, Mask]:
+        """Return the rows (N, K) at these offsets from each row, and a mask (N, K) that is true outside the episode."""
         episodes = self.episodes(rows)
-        return chunking.window(rows, episodes["start"], episodes["start"] + episodes["length"] - 1, offsets)
+        last_rows = episodes["start"] + episodes["length"] - 1
+        return chunking.window(rows, episodes["start"], last_rows, offsets)
 
     def numbers(self, column: Column, rows: Ints) -> Array:
-        """(*rows.shape, width), in a new array. A gripper that a preset changed is as it was recorded."""
+        """Return a column's raw values as a new array (*rows.shape, width).
+
+        If a build preset rescaled the action's gripper to 0 .. 1, it is put back on its recorded scale.
+        """
         values = self.version.track(column.track).take(rows)
-        if column.track == "action" and self._gripper:
-            place, (at_0, at_1) = self.version.manifest.action.names.index("gripper"), self._gripper
-            values[..., place] = at_0 + (at_1 - at_0) * values[..., place]
+        if column.track == "action" and self._recorded_gripper:
+            index = self.version.manifest.action.names.index("gripper")
+            closed, opened = self._recorded_gripper
+            values[..., index] = closed + (opened - closed) * values[..., index]
         return values[..., column.start : column.stop]
 
     def pictures(self, cameras: Sequence[Camera], rows: Ints) -> list[Array]:
-        """For each camera, uint8 (*rows.shape, H, W, 3). Cameras of one size are read together."""
-        by_size: dict[tuple[int, int], list[Camera]] = {}
+        """Return uint8 (*rows.shape, H, W, 3) for each camera."""
+        # A ShardDataset gives pictures of one size, so the cameras of each size are read together.
+        cameras_by_size: defaultdict[tuple[int, int], list[Camera]] = defaultdict(list)
         for camera in dict.fromkeys(cameras):
-            by_size.setdefault((camera.height, camera.width), []).append(camera)
-        found: dict[Camera, Array] = {}
-        for group in by_size.values():
-            image = self._dataset(tuple(group)).batch(rows.ravel().tolist())["image"]
-            for slot, camera in enumerate(group):
-                found[camera] = image[:, slot].transpose(0, 2, 3, 1).reshape(*rows.shape, camera.height, -1, 3)
-        return [found[camera] for camera in cameras]
+            cameras_by_size[camera.height, camera.width].append(camera)
 
-    def _dataset(self, cameras: tuple[Camera, ...]) -> ShardDataset:
-        """One whose samples are numbered as rows are."""
-        if cameras not in self._datasets:
-            options: dict[str, Any] = {"cameras": [camera.name for camera in cameras], "chunk": 1, "normalize": "none"}
-            self._datasets[cameras] = ShardDataset(
-                str(self.version), split="all", depth=[], framework="numpy", **options
+        pictures_by_camera: dict[Camera, Array] = {}
+        for group in cameras_by_size.values():
+            batch = self._picture_dataset(tuple(group)).batch(rows.ravel().tolist())
+            for slot, camera in enumerate(group):
+                channels_last = batch["image"][:, slot].transpose(0, 2, 3, 1)
+                pictures_by_camera[camera] = channels_last.reshape(*rows.shape, camera.height, camera.width, 3)
+        return [pictures_by_camera[camera] for camera in cameras]
+
+    def _picture_dataset(self, cameras: tuple[Camera, ...]) -> ShardDataset:
+        """Return a dataset of these cameras. It has every episode, so its sample numbers are the version's rows."""
+        if cameras not in self._picture_datasets:
+            self._picture_datasets[cameras] = ShardDataset(
+                str(self.version),
+                split="all",
+                cameras=[camera.name for camera in cameras],
+                depth=[],
+                chunk=1,
+                normalize="none",
+                framework="numpy",
             )
-        return self._datasets[cameras]
+        return self._picture_datasets[cameras]
 
 
 def in_split(version: Version, split: str) -> Mask:
-    """For each episode. `split` is "train", "val" or "all"."""
-    chosen = version.in_split(split)
-    if not chosen.any():
+    """Return bool (episodes,), true for those in "train", "val" or "all". An empty split is a ConfigError."""
+    episode_mask = version.in_split(split)
+    if not episode_mask.any():
         raise ConfigError(f"{version} has no episode in its {split} split.")
-    return chosen
+    return episode_mask
 
 
 def describe_split(version: Version, split: str) -> str:
-    count, total = in_split(version, split).sum(), len(version.episodes)
+    """Return a phrase for a message, such as "all 50 episodes of STORE@ID"."""
+    count = in_split(version, split).sum()
+    total = len(version.episodes)
     if count == total:
         return f"all {total:,} episodes of {version}"
     return f"the {count:,} {split} episodes of {version}; --split all adds the other {total - count:,}"
 
 
 def without_single_axis(values: Array) -> Array:
-    """LeRobot gives a column of one value as a scalar."""
+    """Drop the last axis if its length is 1, since LeRobot gives a column of one value as a scalar."""
     return values[..., 0] if values.shape[-1] == 1 else values

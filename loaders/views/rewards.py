@@ -1,4 +1,7 @@
-"""The return that follows each step of a version."""
+"""Computes the discounted return of every step of a dataset version from its reward track.
+
+The loader's `gamma=` option puts these into batches as `return_to_go`, and the trainer weights samples by them.
+"""
 
 import numpy as np
 
@@ -12,22 +15,38 @@ from roboshard.transforms.returns import discounted_returns
 _ROWS_AT_ONCE = 1 << 16
 
 
-def returns_to_go(version: Version, chosen: Mask, gamma: float) -> SharedArray:
-    """For every row. Those of episodes that are not `chosen` may lack rewards, and then count them as 0."""
+def returns_to_go(version: Version, episode_mask: Mask, gamma: float) -> SharedArray:
+    """Return float32 (steps of the version,): each step's reward plus the discounted rewards after it in its episode.
+
+    `episode_mask` is true for the episodes that will be read, and these need a finite reward at every step. In the
+    other episodes a missing (NaN) reward counts as 0.
+    """
     if "reward" not in version.manifest.tracks or version.track("reward").shape[1:] != (1,):
         raise ConfigError(f"gamma needs a reward for each step, and the source of {version.name} had no such column.")
     episodes = version.episodes
     returns = SharedArray((version.samples,), np.float32)
-    cuts = np.flatnonzero(np.diff(episodes["start"] // _ROWS_AT_ONCE)) + 1
-    unknown = []
-    for group in np.split(episodes, cuts):
-        starts, first = group["start"] - group["start"][0], int(group["start"][0])
-        rewards = version.track("reward").span(first, first + int(group["length"].sum()))[:, 0]
-        known, done = np.isfinite(rewards), np.zeros(len(rewards), bool)
-        done[starts + group["length"] - 1] = True
-        unknown.append(~np.logical_and.reduceat(known, starts))
-        returns.array[first : first + len(rewards)] = discounted_returns(np.where(known, rewards, 0), done, gamma)
-    if len(lacking := episodes["number"][np.concatenate(unknown) & chosen]):
-        found = f"episodes {str(Ranges.of(lacking))[:200]} of {version.name} lack some"
-        raise ConfigError(f"gamma needs a reward for each step, and {found}. Leave them out.")
+
+    # Whole episodes are taken in groups of about _ROWS_AT_ONCE rows, which bounds the temporary arrays.
+    group_of_episode = episodes["start"] // _ROWS_AT_ONCE
+    group_boundaries = np.flatnonzero(np.diff(group_of_episode)) + 1
+    is_complete_by_group = []
+    for group in np.split(episodes, group_boundaries):
+        first_row = int(group["start"][0])
+        stop_row = first_row + int(group["length"].sum())
+        rewards = version.track("reward").span(first_row, stop_row)[:, 0]
+        has_reward = np.isfinite(rewards)
+
+        episode_offsets = group["start"] - first_row
+        done = np.zeros(len(rewards), bool)
+        done[episode_offsets + group["length"] - 1] = True
+        returns.array[first_row:stop_row] = discounted_returns(np.where(has_reward, rewards, 0), done, gamma)
+        is_complete_by_group.append(np.logical_and.reduceat(has_reward, episode_offsets))
+
+    is_complete = np.concatenate(is_complete_by_group)  # for each episode, whether all its steps have a reward
+    incomplete = episodes["number"][episode_mask & ~is_complete]
+    if len(incomplete):
+        raise ConfigError(
+            f"gamma needs a reward for each step, and episodes {str(Ranges.of(incomplete))[:200]} of {version.name} "
+            "lack some. Leave them out."
+        )
     return returns

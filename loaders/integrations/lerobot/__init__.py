@@ -1,4 +1,8 @@
-"""Importing this makes LeRobot read stores. `lerobot-train` does so when it is given this name to discover."""
+"""Importing this package registers roboshard's reader with LeRobot, so that a `LeRobotDataset` can read a store.
+
+`lerobot-train` imports it when given `--dataset.discover_packages_path=roboshard.loaders.integrations.lerobot`.
+See docs/how-to/lerobot.md.
+"""
 
 from lerobot.datasets.storage import register_dataset_reader
 
