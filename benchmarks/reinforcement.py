@@ -60,9 +60,9 @@ def control():
 
 
 def game():
-    chance, _ = ppo_2048.play(ppo_2048.at_random)
+    chance, _ = ppo_2048.play(ppo_2048.random_move)
     for seed in SEEDS:
-        trainer = ppo_2048.trainer(seed)
+        trainer = ppo_2048.make_trainer(seed)
         trainer.learn(ppo_2048.STEPS)
         score, tile = ppo_2048.play(trainer.agent)
         ours = f"{score:,.0f} in 200 games, with a tile of {tile}"

@@ -1,6 +1,7 @@
 """Train with Accelerate: accelerate launch examples/train_accelerate.py REF OUTPUT STEPS
 
-Running it again with more steps goes on at the next sample, with any number of processes.
+REF is a store, and OUTPUT is the checkpoint's folder. Running it again with more STEPS resumes at the next sample, with
+any number of processes.
 """
 
 import json
@@ -13,19 +14,24 @@ from policy import Policy
 
 from roboshard import ShardLoader
 
-ref, output, steps = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+ref = sys.argv[1]
+output = Path(sys.argv[2])
+steps = int(sys.argv[3])
+
 accelerator = Accelerator()
 torch.manual_seed(0)
-with ShardLoader(ref, batch_size=1, world_size=1) as peek:
-    policy = Policy(next(iter(peek)))
-policy, optimizer = accelerator.prepare(policy, torch.optim.AdamW(policy.parameters(), lr=1e-3))
-# Not passed to `prepare`: the loader already divides the data among the ranks, and puts it on the device.
+with ShardLoader(ref, batch_size=1, world_size=1) as example_loader:
+    policy = Policy(example_batch=next(iter(example_loader)))
+optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
+policy, optimizer = accelerator.prepare(policy, optimizer)
+# The loader is not passed to `prepare`, because it already divides the data among the ranks and puts it on the device.
 loader = ShardLoader(ref, batch_size=16, augment=True, device=accelerator.device)
 
-step, progress = 0, output / "progress.json"
-if progress.exists():
+step = 0
+progress_file = output / "progress.json"
+if progress_file.exists():
     accelerator.load_state(output)
-    saved = json.loads(progress.read_text())
+    saved = json.loads(progress_file.read_text())
     step = saved["step"]
     loader.load_state_dict(saved["loader"])
 
@@ -42,5 +48,5 @@ while step < steps:
 
 accelerator.save_state(output)
 if accelerator.is_main_process:
-    progress.write_text(json.dumps({"step": step, "loader": loader.state_dict(), "data": loader.refs}))
+    progress_file.write_text(json.dumps({"step": step, "loader": loader.state_dict(), "data": loader.refs}))
 accelerator.end_training()

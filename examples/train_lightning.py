@@ -1,6 +1,7 @@
 """Train with Lightning: python examples/train_lightning.py REF OUTPUT STEPS
 
-Running it again with more steps goes on from the checkpoint, at the next sample: Lightning saves the loader's state.
+REF is a store, and OUTPUT is the checkpoints' folder. Running it again with more STEPS resumes at the next sample,
+because Lightning saves the loader's state in its checkpoints.
 """
 
 import sys
@@ -13,18 +14,19 @@ from policy import Policy
 from roboshard import ShardLoader
 
 
-class Module(lightning.LightningModule):
+class PolicyModule(lightning.LightningModule):
     def __init__(self, ref):
         super().__init__()
         self.ref = ref
-        with ShardLoader(ref, batch_size=1, world_size=1) as peek:
-            self.policy = Policy(next(iter(peek)))
+        with ShardLoader(ref, batch_size=1, world_size=1) as example_loader:
+            self.policy = Policy(example_batch=next(iter(example_loader)))
 
     def train_dataloader(self):
-        # Made here, where the ranks know each other. The loader divides the data, so Lightning needs no sampler.
+        # The loader is made here, after Lightning has set up the process group that tells it its rank. It divides the
+        # data among the ranks by itself, so Lightning needs no sampler.
         return ShardLoader(self.ref, batch_size=16, augment=True)
 
-    def training_step(self, batch, _):
+    def training_step(self, batch, batch_idx):
         loss = self.policy(batch)
         if self.trainer.is_global_zero:
             print(f"step {self.global_step} loss {loss.item():.6f}")
@@ -37,7 +39,7 @@ class Module(lightning.LightningModule):
 if __name__ == "__main__":
     ref, output, steps = sys.argv[1:]
     lightning.seed_everything(0)
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(output, save_last=True, every_n_train_steps=1)
-    trainer = lightning.Trainer(max_steps=int(steps), callbacks=saver, logger=False, enable_progress_bar=False)
-    last = Path(output, "last.ckpt")
-    trainer.fit(Module(ref), ckpt_path=last if last.exists() else None, weights_only=True)
+    checkpointer = lightning.pytorch.callbacks.ModelCheckpoint(output, save_last=True, every_n_train_steps=1)
+    trainer = lightning.Trainer(max_steps=int(steps), callbacks=checkpointer, logger=False, enable_progress_bar=False)
+    last_checkpoint = Path(output, "last.ckpt")
+    trainer.fit(PolicyModule(ref), ckpt_path=last_checkpoint if last_checkpoint.exists() else None, weights_only=True)

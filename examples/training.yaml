@@ -1,5 +1,7 @@
-# roboshard build --config examples/training.yaml, then roboshard.build_dataloader("examples/training.yaml").
-# `make demo` records this dataset.
+# A training configuration. docs/reference/training-config.md lists the keys.
+#   1. `make demo` records the dataset that it names.
+#   2. `roboshard build --config examples/training.yaml` builds that into a store.
+#   3. `roboshard.build_dataloader("examples/training.yaml")` returns the training and validation loaders.
 seed: 42
 training:
   batch_size: 32
