@@ -126,7 +126,7 @@ class Mixture:
     extra: tuple[str, ...]
     other_tracks: tuple[str, ...]
 
-    # Each of the next six has one entry for each dataset, in the order of `datasets`.
+    # Each of the next six properties has one entry for each dataset, in the order of `datasets`.
 
     @cached_property
     def views(self) -> tuple[View, ...]:

@@ -59,7 +59,8 @@ def test_a_table_a_column_a_mixture_and_a_resume(arm, rover, run, tmp_path):
     with ShardLoader(arm, 10, num_workers=1, **OPTIONS) as loader, ShardLoader(arm, 10, **OPTIONS) as resumed:
         batches = iter(loader)
         next(batches)
-        resumed.load_state_dict(state := loader.state_dict())
+        state = loader.state_dict()
+        resumed.load_state_dict(state)
         assert_same(joined(resumed), joined(batches))
     with pytest.raises(ConfigError, match="other weights"):
         ShardLoader(arm, 10, **OPTIONS | {"episode_weights": WEIGHTS | {1: 1}}).load_state_dict(state)

@@ -1,4 +1,4 @@
-"""Statistics and actions: what a policy is taught, and what a robot is then given and told."""
+"""Statistics and actions: the numbers that a policy trains on, and those that a robot then gives and gets."""
 
 import numpy as np
 import pytest
@@ -23,9 +23,12 @@ def source(folder, state, action, names=None):
     """A dataset with these columns, each of STEPS values."""
     state, action = np.transpose(state), np.transpose(action)
     recording = Recording(folder, (20, 20, 20), cameras=(), widths=(state.shape[1], action.shape[1]))
-    recording.edit_all_rows(
-        lambda row: row | {"observation.state": list(state[at := int(row["action"][0])]), "action": list(action[at])}
-    )
+
+    def with_these_values(row):
+        step = int(row["action"][0])  # a Recording's first action dimension is the row's number
+        return row | {"observation.state": list(state[step]), "action": list(action[step])}
+
+    recording.edit_all_rows(with_these_values)
     for key in ("action", "observation.state") if names else ():
         recording.edit_info(lambda info, key=key: info["features"][key].update(names=names))
     return recording
@@ -74,7 +77,8 @@ def test_a_constant_dimension_that_begins_to_move_is_seen(tmp_path, store, flag)
 
 @pytest.mark.slow
 def test_dimensions_meet_by_name(tmp_path):
-    columns, turn = [PATH[:, 0], 5 + 9 * PATH[:, 1], SWITCH], [1, 2, 0]
+    columns = [PATH[:, 0], 5 + 9 * PATH[:, 1], SWITCH]
+    turn = [1, 2, 0]
     first = build(source(tmp_path / "a", columns, columns, list("xyz")), tmp_path / "first", val_ratio=0)
     turned = source(tmp_path / "b", [columns[n] for n in turn], [columns[n] for n in turn], list("yzx"))
     second = build(turned, tmp_path / "second", stats_from=first, val_ratio=0)
@@ -100,7 +104,7 @@ def test_an_action_stays_with_its_state_when_a_mixture_moves_only_one_of_them(tm
     for name, turn in (("first", [0, 1]), ("second", [1, 0])):
         state = (PATH + [0, 100]).T[turn]  # noqa: RUF005 - an array
         recording = source(tmp_path / f"{name}-source", state, state + 0.5)
-        names = ["xy"[place] for place in turn]
+        names = ["xy"[index] for index in turn]
         recording.edit_info(lambda info, names=names: info["features"]["observation.state"].update(names=names))
         refs[build(recording, tmp_path / name)] = 1
     data = read_all(refs, relative=True, normalize="none")

@@ -22,7 +22,7 @@ SLOTS = {
     "z": ["d"],
 }
 PLACES = {"arm": [1, 3, 2, 4, 0], "rover": [0, 3, 1, 4]}
-STATE_SLOTS = [f"observation.state[{place}]" for place in (3, 2, 1, 0)]
+STATE_SLOTS = [f"observation.state[{index}]" for index in (3, 2, 1, 0)]
 CAMERAS = {"near": ["wrist", "hand"]}
 TRAINING = {"arm": (0, 1, 2, 4, 5), "rover": (0, 1)}
 
@@ -133,10 +133,11 @@ def test_stores_of_other_sizes_mix_at_one(arm, rover_recording, tmp_path, codec)
     square = build(rover_recording, tmp_path / "rover", image_size=96, codec=codec)
     data = read_all([arm, square], image_size=(48, 80), windows={"image": [1]}, whole_windows=True, shuffle=True)
     assert data["image_window"].shape[1:] == (1, 3, 3, 48, 80)
-    for place, row in enumerate(data["raw_action"][:, 0]):
-        present, cameras = data["image_mask"][place], (0, 1) if data["dataset_name"][place] == "arm" else (0,)
-        assert list(map(shown_in, data["image_window"][place, 0, present])) == [(row + 1, each) for each in cameras]
-        assert not data["image"][place, ~present].any()
+    for index, row in enumerate(data["raw_action"][:, 0]):
+        present = data["image_mask"][index]
+        cameras = (0, 1) if data["dataset_name"][index] == "arm" else (0,)
+        assert list(map(shown_in, data["image_window"][index, 0, present])) == [(row + 1, each) for each in cameras]
+        assert not data["image"][index, ~present].any()
 
 
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])

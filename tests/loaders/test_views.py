@@ -22,18 +22,18 @@ def test_a_view_equals_a_rebuild_bit_for_bit(arm, arm_recording, tmp_path, view)
 
 def test_a_stride_spaces_chunks_and_history(arm, arm_recording):
     data = read_all(arm, stride=3, chunk=4, history=2, normalize="none", shuffle=True)
-    for place, (episode, frame) in enumerate(zip(data["episode_index"], data["frame_index"], strict=True)):
+    for index, (episode, frame) in enumerate(zip(data["episode_index"], data["frame_index"], strict=True)):
         rows = arm_recording.rows(episode)
         chunk, is_pad = reference.chunk(arm_recording.action[rows], frame, 4, 3)
-        assert np.array_equal(data["action_chunk"][place], chunk)
-        assert np.array_equal(data["action_is_pad"][place], is_pad)
+        assert np.array_equal(data["action_chunk"][index], chunk)
+        assert np.array_equal(data["action_is_pad"][index], is_pad)
         earlier = [rows[max(frame - back, 0)] for back in (6, 3)]
-        assert data["history_is_pad"][place].tolist() == [frame < 6, frame < 3]
-        assert np.array_equal(data["state_history"][place], arm_recording.state[earlier])
-        assert [[shown_in(image) for image in step] for step in data["image_history"][place]] == [
+        assert data["history_is_pad"][index].tolist() == [frame < 6, frame < 3]
+        assert np.array_equal(data["state_history"][index], arm_recording.state[earlier])
+        assert [[shown_in(image) for image in step] for step in data["image_history"][index]] == [
             [(r, 0), (r, 1)] for r in earlier
         ]
-        assert shown_in(data["image"][place, 1]) == (rows[frame], 1)
+        assert shown_in(data["image"][index, 1]) == (rows[frame], 1)
 
 
 def test_relative_actions_have_statistics_of_their_own(arm, arm_recording):
@@ -77,19 +77,19 @@ def test_idle_steps_are_those_after_which_nothing_changes(tmp_path, store, monke
     recording = Recording(tmp_path / "source", (8, 3, 1, 4), cameras=("front",))
     actions = [0, 0, 0, 1, 2, 2, 2, 2, 5, 5, 5, 5, 5, 5, 5, 5]
     states = [0, 0, 0.001, 0, 0, 0, 1, 1, 3, 3, 3, 3, 1, 2, 3, 4]  # the last episode moves under a steady command
-    recording.edit_all_rows(
-        lambda row: row | {"action": [actions[at := int(row["action"][0])]], "observation.state": [states[at] * 1.0]}
-    )
+
+    def with_these_values(row):
+        step = int(row["action"][0])  # a Recording's first action dimension is the row's number
+        return row | {"action": [actions[step]], "observation.state": [float(states[step])]}
+
+    def rows_kept(**options):
+        return [shown_in(picture)[0] for picture in read_all(built, **options)["image"][:, 0]]
+
+    recording.edit_all_rows(with_these_values)
     built = build(recording, store, val_ratio=0)
     monkeypatch.setattr("roboshard.loaders.views.selection._ROWS_AT_ONCE", 5)
-    assert [shown_in(i)[0] for i in read_all(built, drop_idle=True)["image"][:, 0]] == [2, 3, 5, 11, 12, 13, 14, 15]
-    assert [shown_in(i)[0] for i in read_all(built, drop_idle=0, max_steps_per_episode=2)["image"][:, 0]] == [
-        1,
-        5,
-        11,
-        12,
-        15,
-    ]
+    assert rows_kept(drop_idle=True) == [2, 3, 5, 11, 12, 13, 14, 15]
+    assert rows_kept(drop_idle=0, max_steps_per_episode=2) == [1, 5, 11, 12, 15]
 
 
 @pytest.mark.slow
@@ -106,20 +106,20 @@ def test_a_mixture_pads_masks_and_keeps_each_datasets_statistics(arm, rover):
         samples_per_epoch=400,
     )
     assert np.bincount(data["dataset_index"]).tolist() == [100, 300]
-    for place, (dataset, row) in enumerate(
+    for index, (dataset, row) in enumerate(
         zip(data["dataset_index"], data["raw_action"][:, 0].astype(int), strict=True)
     ):
         own = {key: values[row] for key, values in alone[dataset].items()}
         for key in ("dataset_name", "instruction", "episode_index", "frame_index", "action_is_pad", "history_is_pad"):
-            assert np.array_equal(data[key][place], own[key])
+            assert np.array_equal(data[key][index], own[key])
         for key in ("state", "raw_state", "state_mask", "state_history", "action", "action_chunk", "action_mask"):
             width = own[key].shape[-1]
-            assert np.array_equal(data[key][place][..., :width], own[key])
-            assert not data[key][place][..., width:].any()
-        assert data["image_mask"][place].tolist() == [True, dataset == 0]
-        assert np.array_equal(data["image"][place, 0], own["image"][-1])
-        assert np.array_equal(data["image"][place, 1], own["image"][0] * (dataset == 0))
-        assert np.array_equal(data["image_history"][place, 0, 1], own["image_history"][0, 0] * (dataset == 0))
+            assert np.array_equal(data[key][index][..., :width], own[key])
+            assert not data[key][index][..., width:].any()
+        assert data["image_mask"][index].tolist() == [True, dataset == 0]
+        assert np.array_equal(data["image"][index, 0], own["image"][-1])
+        assert np.array_equal(data["image"][index, 1], own["image"][0] * (dataset == 0))
+        assert np.array_equal(data["image_history"][index, 0, 1], own["image_history"][0, 0] * (dataset == 0))
     assert (data["state"].shape[1], data["action"].shape[1]) == (4, 7)
 
 
@@ -136,11 +136,9 @@ def test_a_sample_is_the_same_whichever_others_it_is_planned_with(arm, rover, ba
 
 def test_a_mixtures_defaults_and_its_validation_pass(arm, rover):
     with ShardLoader({arm: 1, rover: 9}, 8) as loader:
-        assert (loader.cameras, loader.samples, loader.refs) == (
-            ["front", "wrist", "hand"],
-            79 + 18,
-            [arm.ref, rover.ref],
-        )
+        assert loader.cameras == ["front", "wrist", "hand"]
+        assert loader.samples == 79 + 18
+        assert loader.refs == [arm.ref, rover.ref]
     data = read_all({arm: 1, rover: 9}, split="val", samples_per_epoch=3)
     assert data["raw_action"][:, 0].tolist() == [*range(32, 44), *range(18, 23)]
 
@@ -152,7 +150,9 @@ def test_a_mixture_resumes_on_other_ranks(arm, rover):
             ShardLoader({arm: 2, rover: 1}, batch_size, rank=r, world_size=world, num_workers=1) for r in range(world)
         ]
 
-    (alone,), before, after = loaders(10, 1), loaders(4, 2), loaders(5, 3)
+    (alone,) = loaders(batch_size=10, world=1)
+    before = loaders(batch_size=4, world=2)
+    after = loaders(batch_size=5, world=3)
     seen = [batch for _, *step in zip(range(5), *before, strict=False) for batch in step]
     assert before[0].state_dict() == before[1].state_dict()
     for loader in after:
@@ -237,10 +237,5 @@ def test_datasets_of_other_sizes_and_chunks_need_a_choice(arm, rover_recording, 
         ShardLoader({arm: 1, other: 1}, 4)
     with pytest.raises(ConfigError, match="32x64 and hand of store is 16x16"):
         ShardLoader({arm: 1, other: 1}, 4, chunk=4)
-    assert read_all({arm: 1, other: 1}, chunk=4, cameras={"hand": {"arm": [], "store": "hand"}})["image"].shape == (
-        114,
-        1,
-        3,
-        16,
-        16,
-    )
+    data = read_all({arm: 1, other: 1}, chunk=4, cameras={"hand": {"arm": [], "store": "hand"}})
+    assert data["image"].shape == (114, 1, 3, 16, 16)

@@ -17,22 +17,20 @@ from roboshard.train.rl import RolloutBuffer, advantages, discounted_returns
 from testkit.support import build, metrics, read_all
 
 BOX, MOVES = spaces.Box(-99, 99, (1,)), spaces.Discrete(3)
-shares = st.sampled_from([0.0, 0.5, 0.95, 0.99, 1.0])
+fractions = st.sampled_from([0.0, 0.5, 0.95, 0.99, 1.0])
 
 
 @st.composite
 def rollouts(draw):
     """Rewards, values, ends, final values (0 at a true end) and last values."""
-    chance, shape = (
-        np.random.default_rng(draw(st.integers(0, 999))),
-        (draw(st.integers(1, 70)), draw(st.integers(1, 4))),
-    )
-    rewards, values, finals = chance.normal(size=(3, *shape)).astype(np.float32)
-    done = chance.random(shape) < draw(st.sampled_from([0, 0.05, 0.4, 1]))
-    return rewards, values, done, finals * done * (chance.random(shape) < 0.5), np.float32(chance.normal(size=shape[1]))
+    rng = np.random.default_rng(draw(st.integers(0, 999)))
+    shape = (draw(st.integers(1, 70)), draw(st.integers(1, 4)))  # steps, environments
+    rewards, values, finals = rng.normal(size=(3, *shape)).astype(np.float32)
+    done = rng.random(shape) < draw(st.sampled_from([0, 0.05, 0.4, 1]))
+    return rewards, values, done, finals * done * (rng.random(shape) < 0.5), np.float32(rng.normal(size=shape[1]))
 
 
-@given(rollouts(), shares, shares)
+@given(rollouts(), fractions, fractions)
 def test_gae_is_that_of_a_plain_loop(rollout, gamma, lam):
     rewards, values, done, finals, last = rollout
     expected, to_go = np.zeros((2, *rewards.shape))
@@ -43,7 +41,9 @@ def test_gae_is_that_of_a_plain_loop(rollout, gamma, lam):
                 following, advantage, total = finals[step, env], 0.0, 0.0
             advantage = float(rewards[step, env]) + gamma * following - values[step, env] + gamma * lam * advantage
             total = float(rewards[step, env]) + gamma * total
-            expected[step, env], to_go[step, env], following = advantage, total, values[step, env]
+            expected[step, env] = advantage
+            to_go[step, env] = total
+            following = values[step, env]
     found, returns = advantages(rewards, values, done, last, gamma, lam, finals)
     for ours, theirs in (
         (found, expected),
@@ -56,7 +56,7 @@ def test_gae_is_that_of_a_plain_loop(rollout, gamma, lam):
     assert (unchanged == returns).all()
 
 
-@given(rollouts(), shares, shares)
+@given(rollouts(), fractions, fractions)
 def test_the_buffer_agrees_with_stable_baselines(rollout, gamma, lam):
     rewards, values, done, finals, last = rollout
     steps, envs = rewards.shape

@@ -33,9 +33,9 @@ def compare(source, root, episodes, every):
         frames = np.array(theirs.hf_dataset.data.column("frame_index"))
         starts = np.flatnonzero(frames == 0)
         ends = {*starts.tolist(), *((starts - 1) % len(theirs)).tolist()}
-        places = sorted({*range(0, len(theirs), every), *ends} if windows else ends)
-        for place, item in zip(places, ours.__getitems__(places), strict=True):
-            wanted = theirs[place]
+        indices = sorted({*range(0, len(theirs), every), *ends} if windows else ends)
+        for index, item in zip(indices, ours.__getitems__(indices), strict=True):
+            wanted = theirs[index]
             assert item.pop("task") == wanted["task"] == ours.meta.tasks.index[int(item.pop("task_index"))]
             assert {key for key in wanted if key.endswith("_is_pad")} <= item.keys()
             for key in item.keys() & wanted.keys():
@@ -67,7 +67,7 @@ def sampled(root, choices):
         sampler = EpisodeAwareSampler(
             *bounds, dataset.episodes, drop_n_last_frames=1, absolute_to_relative_idx=dataset.absolute_to_relative_idx
         )
-        items = [dataset[place] for place in sampler]
+        items = [dataset[index] for index in sampler]
         assert not any(item[key].any() for item in items for key in dataset.meta.camera_keys)
         results.append(
             [[int(item["episode_index"]), int(item["frame_index"]), int(item["action"][0])] for item in items]

@@ -53,17 +53,17 @@ def test_the_command_builds_what_the_call_finds(config, tmp_path, arm_recording,
     for batch in (*batches, *val):
         assert batch["action_chunk"].shape[1:] == (4, 5)
         assert all(type(batch[key]) is list for key in ("image", "instruction", "frame_index", "episode_index"))
-        for place, name in enumerate(batch["dataset_name"]):
-            row, stats = int(batch["raw_action"][place, 0]), train.dataset.per_dataset_stats[name]
-            pictures = [shown(np.asarray(image)) for image in batch["image"][place]]
+        for index, name in enumerate(batch["dataset_name"]):
+            row, stats = int(batch["raw_action"][index, 0]), train.dataset.per_dataset_stats[name]
+            pictures = [shown(np.asarray(image)) for image in batch["image"][index]]
             assert pictures == ([(row, 1), (row, 0)] if name == "kitchen" else [(row, 0), (row, 0)])
-            assert batch["image_mask"][place].tolist() == [True, name == "kitchen"]
+            assert batch["image_mask"][index].tolist() == [True, name == "kitchen"]
             for key in ("action", "state"):
                 expected = reference.z_score(
-                    batch[f"raw_{key}"][place].numpy(), {"mean": stats[f"{key}_mean"], "std": stats[f"{key}_std"]}
+                    batch[f"raw_{key}"][index].numpy(), {"mean": stats[f"{key}_mean"], "std": stats[f"{key}_std"]}
                 )
                 np.testing.assert_allclose(
-                    batch[key][place], np.clip(expected, -1, 1) if key == "state" else expected, atol=1e-6
+                    batch[key][index], np.clip(expected, -1, 1) if key == "state" else expected, atol=1e-6
                 )
     steps = [
         {step for b in loader for step in zip(b["dataset_name"], b["episode_index"], strict=True)}

@@ -38,7 +38,8 @@ def meta(folder, name):
 
 
 def test_the_folder_has_the_sources_names_and_numbering_and_exact_statistics(run, gaps, arm_recording, tmp_path):
-    status, printed, _ = run("lerobot", gaps.store, folder := tmp_path / "a folder")
+    folder = tmp_path / "a folder"
+    status, printed, _ = run("lerobot", gaps.store, folder)
     assert status == 0
     assert f"the 4 train episodes of {gaps.ref}; --split all adds the other 1" in printed
     assert shlex.split(printed.splitlines()[-1])[-1] == f"--dataset.root={folder}"
@@ -169,9 +170,9 @@ POLICIES = {
 
 @pytest.mark.peers
 @needs_lerobot
-@pytest.mark.parametrize("place", ["folder", "s3"])
+@pytest.mark.parametrize("root_kind", ["folder", "s3"])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_lerobot_train_trains_resumes_and_saves_a_plain_checkpoint(run, in_lerobot, gaps, tmp_path, policy, place):
+def test_lerobot_train_trains_resumes_and_saves_a_plain_checkpoint(run, in_lerobot, gaps, tmp_path, policy, root_kind):
     def train(*flags):
         command = [peers.PYTHON.with_name(program), discover, *map(str, flags)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
@@ -188,10 +189,10 @@ def test_lerobot_train_trains_resumes_and_saves_a_plain_checkpoint(run, in_lerob
     with servers.moto("robots") as s3:
         environment = peers.environment(tmp_path / "hub") | servers.s3_variables(s3) | {"AWS_ALLOW_HTTP": "true"}
         location = gaps.store
-        if place == "s3":
+        if root_kind == "s3":
             servers.upload(s3, gaps.store, "gaps")
             location, root = "s3://robots/gaps", f"--dataset.root=s3://robots/gaps@{gaps.id[:12]}"
-        train(*flags, root, f"--num_workers={int(place == 's3')}", f"--output_dir={tmp_path}/whole")
+        train(*flags, root, f"--num_workers={int(root_kind == 's3')}", f"--output_dir={tmp_path}/whole")
         halfway = tmp_path / "whole/checkpoints/000002/pretrained_model/train_config.json"
         train(f"--config_path={halfway}", "--resume=true", f"--output_dir={tmp_path}/resumed")
 

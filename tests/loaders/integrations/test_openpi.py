@@ -37,8 +37,8 @@ def test_items_are_raw_absolute_and_unpadded_under_the_sources_names(arm, arm_re
     items = pickle.loads(pickle.dumps(dataset(arm, ALOHA | {"prompt": "prompt", "force": "force"}, "action")))
     rows = arm_recording.rows(0, 1, 2, 4, 5)
     assert len(items) == len(rows)
-    for place, row in enumerate(rows):
-        item = items[np.int64(place)]
+    for index, row in enumerate(rows):
+        item = items[np.int64(index)]
         episode, frame = arm_recording.action[row, 1:3].astype(int)
         chunk, is_pad = reference.chunk(arm_recording.action[arm_recording.rows(episode)], frame, 50)
         assert np.array_equal(item["action"], chunk)
