@@ -1,4 +1,4 @@
-"""Reads stores as shuffled batches."""
+"""Reads stores as shuffled batches for training. Start at `ShardLoader`, in `loader.py`."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from roboshard.loaders.integrations.config_loader import build_dataloader
     from roboshard.loaders.loader import ShardLoader
     from roboshard.loaders.preprocessor import Preprocessor
-else:  # on first use: a robot has only NumPy and Pillow for its Preprocessor
+else:
+    # Each name is imported on first use, so that a robot with only NumPy and Pillow can import `Preprocessor`.
     __getattr__ = lazy_names(
         __name__,
         {

@@ -1,56 +1,78 @@
-"""LeRobot's names for a batch's keys. The loader and the robot's Preprocessor share them."""
+"""Converts a batch from roboshard's keys to LeRobot's. The loader and the robot's `Preprocessor` both use it."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
-Batch = dict[str, Any]
+# From roboshard's key to LeRobot's. A later entry overwrites an earlier one, so a window replaces the chunk.
+_RENAMED = {
+    "action_chunk": "action",
+    "action_window": "action",
+    "action_window_is_pad": "action_is_pad",
+    "instruction": "task",
+}
 
 
 def camera_key(name: str) -> str:
+    """Return LeRobot's batch key for a camera: "wrist" gives "observation.images.wrist"."""
     return name if name.startswith("observation.") else f"observation.images.{name}"
 
 
-def with_lerobot_keys(batch: Batch, cameras: Collection[str], xp: Any, pictures: Sequence[Any] | None = None) -> Batch:
-    """Pictures become floats from 0 to 1. A window, or a history and then the present, becomes a key's time axis.
+def with_lerobot_keys(
+    batch: dict[str, Any], cameras: Collection[str], xp: Any, pictures: Sequence[Any] | None = None
+) -> dict[str, Any]:
+    """Give a batch LeRobot's keys, in place.
+
+    Each camera gets its own key, with float32 pictures (B, 3, H, W) from 0 to 1. If the pictures or the state have a
+    window or a history, their key gets a time axis after B, and a mask `<key>_is_pad`.
 
     Args:
-        batch: With roboshard's keys.
+        batch: A batch with roboshard's keys.
         cameras: The names along its camera axis.
-        xp: numpy or torch.
-        pictures: Each camera's floats, if they are made already.
+        xp: The module of its arrays, numpy or torch.
+        pictures: Each camera's float pictures, if they have been made already.
+
+    Returns:
+        The same dict.
     """
-    image_steps, image_is_pad = _take_steps(batch, "image", xp)
-    state_steps, state_is_pad = _take_steps(batch, "state", xp)
+    image_pieces, image_is_pad = _pop_time_axis(batch, "image", xp)
+    state_pieces, state_is_pad = _pop_time_axis(batch, "state", xp)
     batch.pop("history_is_pad", None)
     if pictures is None:
-        image = _joined(image_steps, xp)
-        pictures = [xp.asarray(image[..., slot, :, :, :], dtype=xp.float32) / 255 for slot in range(len(cameras))]
+        image = _join_in_time(image_pieces, xp)
+        pictures = [xp.asarray(image[..., camera, :, :, :], dtype=xp.float32) / 255 for camera in range(len(cameras))]
 
-    observed = [("observation.state", _joined(state_steps, xp), state_is_pad)]
-    observed += [(camera_key(name), picture, image_is_pad) for name, picture in zip(cameras, pictures, strict=True)]
-    for key, values, is_pad in observed:
-        batch[key] = values
-        if is_pad is not None:
-            batch[f"{key}_is_pad"] = is_pad
+    _set_observation(batch, "observation.state", _join_in_time(state_pieces, xp), state_is_pad)
+    for name, camera_pictures in zip(cameras, pictures, strict=True):
+        _set_observation(batch, camera_key(name), camera_pictures, image_is_pad)
 
-    renamed = {"action_chunk": "action", "action_window": "action", "action_window_is_pad": "action_is_pad"}
-    for ours, theirs in (renamed | {"instruction": "task"}).items():
-        if ours in batch:
-            batch[theirs] = batch.pop(ours)
+    for key, lerobot_key in _RENAMED.items():
+        if key in batch:
+            batch[lerobot_key] = batch.pop(key)
     return batch
 
 
-def _take_steps(batch: Batch, track: str, xp: Any) -> tuple[list[Any], Any]:
-    """Remove a track's keys. Returns the pieces of its time axis and their pad mask, or the present and None."""
-    present = batch.pop(track)
-    if f"{track}_window" in batch:
-        return [batch.pop(f"{track}_window")], batch.pop(f"{track}_window_is_pad")
-    if f"{track}_history" in batch:
-        past_is_pad = batch["history_is_pad"]
-        is_pad = xp.concatenate([past_is_pad, xp.zeros_like(past_is_pad[:, :1])], axis=1)
-        return [batch.pop(f"{track}_history"), present[:, None]], is_pad
-    return [present], None
+def _pop_time_axis(batch: dict[str, Any], key: str, xp: Any) -> tuple[list[Any], Any]:
+    """Remove "image" or "state" from a batch, with its window or history.
+
+    Returns the pieces of its time axis, which are the window, or the history and then the current step, and their mask
+    of padding (B, steps). With neither, the only piece is the current step with no time axis, and the mask is None.
+    """
+    current = batch.pop(key)
+    if f"{key}_window" in batch:
+        return [batch.pop(f"{key}_window")], batch.pop(f"{key}_window_is_pad")
+    if f"{key}_history" in batch:
+        history_is_pad = batch["history_is_pad"]
+        current_is_pad = xp.zeros_like(history_is_pad[:, :1])
+        is_pad = xp.concatenate([history_is_pad, current_is_pad], axis=1)
+        return [batch.pop(f"{key}_history"), current[:, None]], is_pad
+    return [current], None
 
 
-def _joined(pieces: list[Any], xp: Any) -> Any:
+def _join_in_time(pieces: list[Any], xp: Any) -> Any:
     return xp.concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0]
+
+
+def _set_observation(batch: dict[str, Any], key: str, values: Any, is_pad: Any) -> None:
+    batch[key] = values
+    if is_pad is not None:
+        batch[f"{key}_is_pad"] = is_pad

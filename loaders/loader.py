@@ -1,4 +1,7 @@
-"""ShardLoader: epochs of batches, and the position that a saved state resumes from."""
+"""`ShardLoader`: iterates over epochs of batches, and saves and restores its position.
+
+It runs in the training process, where it parses the options and keeps the position. Worker processes do the reading.
+"""
 
 import json
 import os
@@ -16,9 +19,9 @@ from roboshard.loaders.base import LoaderBase
 from roboshard.loaders.batching.assemble import Processing
 from roboshard.loaders.batching.collate import Batch
 from roboshard.loaders.batching.delivery import OutputOptions
-from roboshard.loaders.batching.layout import SlotLayout
+from roboshard.loaders.batching.layout import BatchLayout
 from roboshard.loaders.batching.transform import Transform
-from roboshard.loaders.hints import hint_at_order
+from roboshard.loaders.hints import suggest_interleaved_order
 from roboshard.loaders.options import (
     Episodes,
     EpisodeWeights,
@@ -27,99 +30,148 @@ from roboshard.loaders.options import (
     Relative,
     SlotNames,
     Windows,
-    parse_view,
+    parse_view_options,
 )
-from roboshard.loaders.ordering import order_inputs, quotas
+from roboshard.loaders.ordering import epoch_quotas, make_order_inputs
 from roboshard.loaders.preprocessor import Adapter, Preprocessor
 from roboshard.loaders.sampling import ranks
+from roboshard.loaders.sampling.cursor import EpochCursor
+from roboshard.loaders.sampling.interleaved import InterleavedOrder
+from roboshard.loaders.sampling.order import GlobalOrder
 from roboshard.loaders.sampling.permutation import derive_key
 from roboshard.loaders.sampling.sampler import EpochSampler
-from roboshard.loaders.sampling.schedule import Schedule, Step
+from roboshard.loaders.sampling.schedule import Schedule, TrainingStep
 from roboshard.loaders.workers.pool import WorkerPool
-from roboshard.loaders.workers.sizing import Sizing, size_workers
+from roboshard.loaders.workers.sizing import PoolSizing, size_pool
 from roboshard.transforms.normalization import Method
 
 if TYPE_CHECKING:
     import torch
 
+_MAX_BATCH_SIZE = 2**40
 
-class Stats(TypedDict):
-    """Totals for one rank, since its loader was made."""
 
-    samples: int  # that were handed over
-    bytes: int  # that were read from shards, also for batches that are still ahead
-    requests: int  # to a disk or a server
-    retries: int  # requests that were sent again, after a failure or a long wait
-    cache_hits: int  # pictures and latents that came from `cache_dir`
-    wait_seconds: float  # that the caller spent waiting for its next batch
+class LoaderStats(TypedDict):
+    """One rank's totals since its loader was made.
+
+    Attributes:
+        samples: Samples that were handed to the caller.
+        bytes: Bytes that were read from shards, including those for batches that have not been handed over yet.
+        requests: Requests to a disk or a server.
+        retries: Requests that were sent again, because they failed or were slow.
+        cache_hits: Pictures and latents that came from `cache_dir`.
+        wait_seconds: The time that the caller spent waiting for its next batch.
+    """
+
+    samples: int
+    bytes: int
+    requests: int
+    retries: int
+    cache_hits: int
+    wait_seconds: float
 
 
 class ShardLoader(LoaderBase):
-    """Batches from one version, or from a mixture. Each `for` over it is one epoch.
+    """Loads batches from one dataset, or from a mixture of several. Each `for` loop over it is one epoch.
 
-    The order depends on the versions, the weights, the seed, the epoch and the options of the order, and not on where
-    the store is. Options marked * take one value, or `{dataset: value}` by name or reference.
+    A batch is a dict. Its main keys are `image`, uint8 (B, cameras, 3, H, W); `state`, float32 (B, S); `action_chunk`,
+    float32 (B, K, A); and `instruction`, a list of str.
+
+    The order of the samples depends on the datasets' versions and weights, the seed, the epoch and the options from
+    `shuffle` to `samples_per_epoch`. It does not depend on where the data is stored.
+
+    Options that are marked * take one value, or `{dataset: value}` by a dataset's name or reference.
+
+    Example:
+        with ShardLoader("s3://bucket/droid", batch_size=64) as loader:
+            for epoch in range(10):
+                for batch in loader:
+                    ...
 
     Args:
-        ref: STORE or STORE@ID, or for a mixture `{ref: weight}`, where weights are shares of samples. A list of
-            references is weighted by their sizes.
-        batch_size: Samples in a batch, on each rank.
-        shuffle: If false, samples go by episode, then frame.
-        seed: Fixes the order and the augmentation.
-        order: "global", the default, shuffles single samples. "interleaved" mixes as well, with one request for a
-            run of steps: use it on an object store or a network file system.
-        run_length: Adjacent steps in a run. By default 1, or in the interleaved order up to 16.
-        lanes: Runs that the interleaved order goes round. By default 240 or a batch, times the world size.
-        samples_per_epoch: By default, the datasets' summed sizes.
-        drop_last: Whether an epoch's last step is left out if it is not full.
-        rank: This process's. By default it comes from torch.distributed, torchrun or srun.
-        world_size: Likewise.
-        split: Which episodes.
-        episodes: * Episode numbers within the split, as in "0:10,12".
-        episode_weights: * Each episode's share of its dataset's samples: `{number: weight}`, the path of a table
-            from `roboshard info --episodes` with its column `weight`, or `(path, column)`.
-        drop_idle: Leave out steps after which nothing changes by this many standard deviations; True is 0.01.
-        max_steps_per_episode: At most so many evenly spaced steps of each.
-        names: `{ref: name}`, where a store's last path part is not the name that you want.
-        cameras: Names in order, or for a mixture slots: `{slot: names}` or `{slot: {dataset: name}}`.
-        depth: Depth maps, in the same forms. By default all that the version has, and with `[]` none.
-        image_size: Scale pictures to this size in the workers: 224, "180x320" or (height, width).
-        history: Earlier steps whose pictures, depth and state a sample also has.
-        chunk: Actions in a sample. By default the store's.
-        windows: `{key: offsets}` for "image", "depth", "state", "action", "reward" or an extra track. Each adds
-            `<key>_window`, that key at those offsets from the sample's step, and `<key>_window_is_pad`.
-        whole_windows: Leave out the steps for which a window that you asked for would need padding.
-        stride: * Steps that one offset of a window, a chunk or a history stands for.
-        normalize: Another method than the store's.
-        normalize_state: The same, for the state alone.
-        statistics: "pooled" for one set over all the datasets, or a reference, to apply that version's.
-        relative: * Count actions from the state: True, a list of dimensions, or `{action's: state's}`.
-        action_kind: * "position" or "velocity", where `relative` or `stride` misjudges the actions.
-        state_slots: The state's dimensions by name, in the forms of `cameras`. An empty slot is 0 and masked.
-        action_slots: Likewise for the action.
-        state_dim: Pad the state with zeros to this width. By default the widest dataset's.
-        action_dim: Likewise for the action.
-        truncate: Whether those four may leave dimensions out.
-        state_adapter: `(vector, dataset_name) -> vector`, applied to every step before new statistics are taken.
-        action_adapter: Likewise for the action.
-        preprocessors: For each dataset, saved statistics and dimensions to apply as they are.
-        gamma: Adds `reward`, `done` and `return_to_go`, with this discount.
-        extra: Tracks to add under their own names, each with `<name>_mask`.
-        layer: Adds the latents of this layer.
-        latent_cameras: As `cameras`, for the latents.
-        framework: Whether a batch has tensors or NumPy arrays.
-        keys: "lerobot" gives LeRobot's names and float pictures.
-        device: Where batches go. A GPU gets uint8, and augments and converts it there.
+        ref: The data, as STORE, STORE@TAG or STORE@ID, where STORE is a path or a URL. For a mixture, give
+            `{ref: weight}`, where the weights are proportions of the samples, or a list, which is weighted by size.
+        batch_size: The number of samples in a batch, on each rank.
+        shuffle: Whether to shuffle. If not, samples go by episode and then by frame.
+        seed: Seeds the order and the augmentation.
+        order: "global", the default, shuffles single samples. "interleaved" mixes batches as well, but fetches a run of
+            consecutive steps with each request; use it on an object store or a network file system.
+        run_length: The number of consecutive steps that are shuffled as a whole. By default it is 1, or in the
+            interleaved order up to 16.
+        lanes: The number of runs from which the interleaved order takes samples in turn. By default it is the larger of
+            240 and the batch size, times the world size.
+        samples_per_epoch: The length of an epoch, over all ranks. By default it is the datasets' summed sizes.
+        drop_last: Whether to leave out an epoch's last training step if it is not full.
+        rank: This process's rank. By default it comes from torch.distributed, torchrun or srun.
+        world_size: The number of ranks, by default from the same sources. Pass 1 for a loader on one rank alone.
+        split: Which episodes to use: "train", "val" or "all".
+        episodes: * Use only these episodes of the split, by number: a list, or text such as "0:10,12".
+        episode_weights: * Each episode's proportion of its dataset's samples. Give `{episode: weight}`, the path of a
+            table from `roboshard info --episodes` that has a column `weight`, or `(path, column)`.
+        drop_idle: Leave out the steps after which no dimension of the state or the action changes by more than this
+            many standard deviations. True means 0.01.
+        max_steps_per_episode: Use at most this many steps of each episode, evenly spaced.
+        names: `{ref: name}`, to name a dataset. By default its name is the last part of its store's path.
+        cameras: The cameras of a batch, as a list of names. Where datasets name theirs differently, give slots:
+            `{slot: names}` or `{slot: {dataset: name}}`. By default a batch has all cameras.
+        depth: The depth maps of a batch, in the same forms as `cameras`. By default it has all, and with `[]` none.
+        image_size: Scale pictures to this size: 224, "180x320" or (height, width). By default they are as stored.
+        history: The number of earlier steps whose pictures, depth maps and state a sample also has.
+        chunk: The number of actions in `action_chunk`. By default it is the one that the store was built with.
+        windows: `{key: offsets}`, for "image", "depth", "state", "action", "reward" or an extra track. Each adds
+            `<key>_window`, with the values at those offsets from the sample's step, and `<key>_window_is_pad`.
+        whole_windows: Whether to leave out the steps at which a window, the history or the chunk would reach outside
+            the episode. Beside `windows`, the chunk counts only if `chunk` is given.
+        stride: * The number of recorded steps that one offset of a window, a chunk or a history stands for.
+        normalize: How the state and the action are normalized: "mean_std", "quantile", "min_max" or "none". By default
+            it is the store's method, or "none" with `keys="lerobot"`.
+        normalize_state: A different method for the state alone.
+        statistics: "pooled" normalizes all datasets with one set of statistics, and a reference applies that version's.
+            By default each dataset uses its own.
+        relative: * Subtract the sample's state from its actions. Give True, a list of dimensions, or
+            `{action dimension: state dimension}`.
+        action_kind: * "position" or "velocity": what the actions are, if `relative` or `stride` guesses it wrongly.
+        state_slots: The dimensions of a batch's state by name, in the same forms as `cameras`. A slot that a dataset
+            does not fill is 0 and masked.
+        action_slots: The same for the action.
+        state_dim: Pad the state with zeros to this width. By default it is the slots' or the widest dataset's.
+        action_dim: The same for the action.
+        truncate: Whether `state_slots`, `action_slots`, `state_dim` and `action_dim` may leave dimensions out.
+        state_adapter: A function `(vector, dataset_name) -> vector` that is applied to every step's state. Statistics
+            are then computed from its results.
+        action_adapter: The same for the action.
+        preprocessors: One saved `Preprocessor` for each dataset, whose statistics and dimensions are used as they are.
+        gamma: Adds the keys `reward`, `done` and `return_to_go`, with this discount.
+        extra: The names of extra tracks to add. Each comes under its own name, with a `<name>_mask`.
+        layer: Adds the precomputed latents of this layer, "clip" or "episode".
+        latent_cameras: The cameras of the latents, in the same forms as `cameras`.
+        framework: "torch" gives tensors, and "numpy" gives arrays and needs no torch.
+        keys: "lerobot" gives LeRobot's key names and float pictures, in place of roboshard's.
+        device: The torch device that batches go to. A GPU gets uint8 pictures, and augments and converts them there.
         augment: True for the default augmentation, or an `Augment`.
-        transform: Runs in the workers on each sample, a dict of NumPy values. What it returns, also a dict, is
-            collated into the batch.
-        num_workers: Worker processes. By default one a core, up to 4, or up to 8 if they decode or compute.
-        read_ahead: Memory for batches and reads that are ahead of the caller, in bytes or like "1GB".
-        direct_io: Bypass the page cache. By default, if the data is over half of the available memory.
-        in_flight: Requests to an object store at a time. A large one counts once for each 512 kB.
-        deadline: Seconds for which a request is retried. By default 120.
-        cache_dir: A folder that keeps what is read from an object store.
-        cache_limit: Its size, in bytes or like "200GB". By default 80% of the free disk.
+        transform: A function that the workers call on each sample, which is a dict of NumPy values. It returns a dict
+            of keys to add or replace, which are collated into the batch.
+        num_workers: The number of worker processes. By default there is one for each core, up to 4, or up to 8 if they
+            decode, scale, augment or transform.
+        read_ahead: The memory for batches and reads that are ahead of the caller, in bytes or like "1GB". By default it
+            is 256 MiB and two batches, or 1 GB in the interleaved order.
+        direct_io: Whether to bypass the page cache. By default it is bypassed for data over half the available memory.
+        in_flight: The most requests to an object store at a time. A large one counts once for each 512 kB.
+        deadline: The seconds for which a failing request is retried. By default it is ROBOSHARD_DEADLINE, or 120.
+        cache_dir: A folder in which to keep the pictures and latents that are read from an object store.
+        cache_limit: The most that this folder holds, in bytes or like "200GB". By default it is 80% of the free disk.
+        **misspelled: Takes no value. It catches unknown options, so that the error can suggest the right name.
+
+    Attributes:
+        batch_size: As given.
+        rank: As given or found.
+        world_size: As given or found.
+        step: Where the latest batch lies in its epoch, or None before the first. Seeding your own random draws with
+            `step.positions` makes them survive a resume.
+
+    Raises:
+        ConfigError: An option is unknown or invalid, an epoch has no batch, or the ranks were given different options.
+        StoreError: A store or a version does not exist, or cannot be read.
     """
 
     def __init__(
@@ -181,165 +233,176 @@ class ShardLoader(LoaderBase):
         cache_limit: int | str | None = None,
         **misspelled: Never,
     ) -> None:
-        given = dict(locals())
+        arguments = dict(locals())
         settings.refuse_unknown("loader option", misspelled, ShardLoader.__init__.__kwdefaults__ or ())
-        output = settings.parse(OutputOptions, given)
-        view = parse_view(given, output.keys)
-        ordering = settings.parse(OrderOptions, given)
-        self.batch_size = settings.integer(1, 2**40)("batch_size", batch_size)
+        output_options = settings.parse(OutputOptions, arguments)
+        view_options = parse_view_options(arguments, output_options.keys)
+        order_options = settings.parse(OrderOptions, arguments)
+        self.batch_size = settings.integer(1, _MAX_BATCH_SIZE)("batch_size", batch_size)
         self.rank, self.world_size = ranks.find_rank(rank, world_size)
-        super().__init__(ref, view, settings.parse(ReadOptions, given), output)
-        hint_at_order(self._mixture, ordering)
+        read_options = settings.parse(ReadOptions, arguments)
+        super().__init__(ref, view_options, read_options, output_options)
+        suggest_interleaved_order(self._mixture, order_options)
 
-        self._inputs = order_inputs(self._mixture, view, ordering, self.batch_size, self.world_size)
-        self._defaulted = {name for name in ("run_length", "lanes") if ordering.is_interleaved and not given[name]}
-        agreed = asdict(self._inputs) | {"batch_size": self.batch_size}
-        ranks.check_agreement(self.rank, self.world_size, json.dumps(agreed))
-        self._sizes = tuple(len(view.selection) for view in self._mixture.views)
-        self._shares = tuple(view.shares for view in self._mixture.views)
-        self._quotas = quotas(self._mixture, view.split, ordering.samples_per_epoch)
-        self._schedule = Schedule(
-            self._inputs.make_order(self._sizes, self._quotas, self._shares),
-            self.batch_size,
-            self.world_size,
-            self.rank,
-            settings.boolean("drop_last", drop_last),
+        self._order_inputs = make_order_inputs(
+            self._mixture, view_options, order_options, self.batch_size, self.world_size
         )
-        if not len(self):
-            found = f"An epoch has {self.samples} samples and a step takes {self._schedule.stride}"
-            raise ConfigError(f"{found}, so drop_last leaves nothing.")
-        self._size(self._processing)  # refuses a batch that cannot fit
+        # The interleaved order's defaults depend on the world size and the batch size, so a saved state overrides them.
+        self._defaulted_options: set[str] = set()
+        if order_options.is_interleaved:
+            self._defaulted_options = {name for name in ("run_length", "lanes") if not arguments[name]}
+        order_description = json.dumps(asdict(self._order_inputs) | {"batch_size": self.batch_size})
+        ranks.check_agreement(self.rank, self.world_size, order_description)
 
-        self.step: Step | None = None  # of the latest batch: its rows' positions, for draws that must survive a resume
-        self._epoch = 0
-        self._position = 0
-        self._begun = False  # whether a `for` has had its turn at this epoch
-        self._asked_for = False  # whether `set_epoch` chose it
-        self._is_fresh = True  # not iterated since it was made or restored
-        self._before_look: tuple[int, int, bool] | None = None  # where it was, while a first look can be taken back
-        self._turn = 0  # counts iterations, so that an older one can tell it was replaced
-        self._stats = Stats(samples=0, bytes=0, requests=0, retries=0, cache_hits=0, wait_seconds=0.0)
+        self._quotas = epoch_quotas(self._mixture, view_options.split, order_options.samples_per_epoch)
+        self._schedule = Schedule(
+            order=self._make_order(),
+            batch_size=self.batch_size,
+            world_size=self.world_size,
+            rank=self.rank,
+            drop_last=settings.boolean("drop_last", drop_last),
+        )
+        if len(self) == 0:
+            problem = f"An epoch has {self.samples} samples and a step takes {self._schedule.global_batch_size}"
+            raise ConfigError(f"{problem}, so drop_last leaves nothing.")
+        self._size_pool(self._processing)  # raises here, and not at the first batch, if batches cannot fit in memory
+
+        self.step: TrainingStep | None = None
+        self._cursor = EpochCursor()
+        # The counts of reads cover only pools that have been stopped. `stats` adds those of the running one.
+        self._stats = LoaderStats(samples=0, bytes=0, requests=0, retries=0, cache_hits=0, wait_seconds=0.0)
 
     def __len__(self) -> int:
-        """Steps in a whole epoch."""
-        return self._schedule.count()
+        """Return the number of batches that each rank gets in a whole epoch."""
+        return self._schedule.step_count()
 
     @property
     def samples(self) -> int:
-        """In a whole epoch, on all ranks together."""
+        """The number of samples in a whole epoch, over all ranks."""
         return len(self._schedule.order)
 
     @property
     def epoch(self) -> int:
-        """The one in progress, or else the one that the next `for` gives."""
-        # A state that was saved at an epoch's last step leads on to the next, unless that epoch is asked for.
-        return self._epoch + (not self._begun and not self._asked_for and not self._schedule.count(self._position))
+        """The epoch that is in progress, or else the one that the next `for` loop will give."""
+        return self._cursor.current_epoch(self._schedule)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `for` this epoch. A state that was just loaded in the same epoch keeps its position."""
-        self._take_back_look()
-        if self._begun or epoch != self._epoch:
-            self._seek(settings.integer(0)("epoch", epoch), 0)
-        self._asked_for = True
+        """Choose the epoch of the next `for` loop. Without this call, epochs count up by themselves.
 
-    def _seek(self, epoch: int, position: int) -> None:
-        self._epoch, self._position = epoch, position
-        self._begun = self._asked_for = False
-        self._before_look = None
-        self._turn += 1
-
-    def _take_back_look(self) -> None:
-        """`next(iter(loader))` on a new or restored loader costs no sample, so that one rank may do it alone."""
-        if self._before_look:
-            epoch, position, asked_for = self._before_look
-            self._seek(epoch, position)
-            self._asked_for = asked_for
+        Args:
+            epoch: Its number, from 0. If a state from this epoch has just been loaded, that state's position is kept.
+        """
+        self._cursor.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Batch]:
+        """Yield the batches of the next epoch, or of the rest of this one after an error or `load_state_dict`."""
         return self.iterate(self._processing)
 
     def iterate(self, processing: Processing) -> Iterator[Batch]:
-        """The next epoch, with this work done in the workers. `build_dataloader` has its own kind."""
-        asked_at = time.perf_counter()
-        self._take_back_look()
-        before = (self._epoch, self._position, self._asked_for) if self._is_fresh else None
-        self._is_fresh = False
-        if self._begun or self.epoch > self._epoch:
-            self._seek(self._epoch + 1, 0)
-        else:
-            self._seek(self._epoch, self._position)
-        self._begun = True
-        turn, start = self._turn, self._position
-        augment_key = derive_key(self._inputs.key, "augment", self._epoch)
-        sampler = EpochSampler(self._schedule, self._epoch, start, augment_key)
+        """Iterate as `for` does, with other work in the workers. `build_dataloader` gets its picture formats this way.
+
+        Args:
+            processing: What the workers do to samples after reading them.
+
+        Yields:
+            Batches. One that the caller still holds is never overwritten.
+
+        Raises:
+            DamagedError: A shard is missing or corrupt. The next loop continues at the batch that failed.
+            RuntimeError: The loader was closed, moved or iterated again while this loop was suspended.
+        """
+        requested_at = time.perf_counter()
+        cursor = self._cursor
+        cursor.start_loop(self._schedule)
+        generation = cursor.generation
+        augment_key = derive_key(self._order_inputs.key, "augment", cursor.epoch)
+        sampler = EpochSampler(self._schedule, cursor.epoch, cursor.position, augment_key)
         try:
-            batches = self._workers(processing).batches(sampler)
-            for number in range(sampler.batches):
-                step = self._schedule.step(start, number)
-                batch = self._deliver(next(batches), augment_key, step.positions)
+            batches = self._ready_pool(processing).batches(sampler)
+            for index in range(sampler.batch_count):
+                step = self._schedule.step(sampler.start, index)
+                batch = self._delivery.deliver(next(batches), augment_key, step.positions)
                 self.step = step
-                self._position = step.end
-                self._before_look, before = before, None
+                cursor.batch_delivered(step.end)
                 self._stats["samples"] += len(step.positions)
-                self._stats["wait_seconds"] += time.perf_counter() - asked_at
+                self._stats["wait_seconds"] += time.perf_counter() - requested_at
                 yield batch
-                asked_at = time.perf_counter()
-                del batch  # or it would keep its shared memory through the next wait
-                if turn != self._turn:
+                requested_at = time.perf_counter()
+                del batch  # or it would keep its shared memory in use during the next wait
+                if cursor.generation != generation:
                     raise RuntimeError("This iteration is over: the loader was closed, moved or iterated again.")
-                self._before_look = None
+                cursor.loop_continued()
         except (Exception, KeyboardInterrupt):
-            if turn == self._turn:
-                self._begun = False  # another `for` takes up at the batch that failed
+            if cursor.generation == generation:
+                cursor.loop_failed()
             raise
-        self._seek(self._epoch + 1, 0)
+        cursor.loop_finished()
 
-    def _size(self, processing: Processing) -> tuple[SlotLayout, Sizing]:
-        layout = SlotLayout(self._mixture, self._schedule.rows, processing.form)
-        return layout, size_workers(self._mixture, layout, processing, self._read_options, self._schedule)
-
-    def _workers(self, processing: Processing) -> WorkerPool:
-        if self._pool and self._pool.usable:
-            self._pool.settle()
-        if not (self._pool and self._pool.usable and self._pool.processing == processing):
-            self._stop_workers()
-            layout, sizing = self._size(processing)
-            copier = self._deliver.copier
-            pin = copier.pin if copier else None
-            self._pool = WorkerPool(self._mixture, layout, processing, self._read_options, sizing, pin)
-        return self._pool
-
-    def _stop_workers(self) -> None:
-        self._stats = self.stats()
-        super().close()
-
-    def stats(self) -> Stats:
-        """Samples, bytes, requests, retries, cache hits and the seconds that the caller waited, so far."""
+    def stats(self) -> LoaderStats:
+        """Return this rank's totals so far: `samples`, `bytes`, `requests`, `retries`, `cache_hits`, `wait_seconds`."""
         totals = self._stats.copy()
-        for counts in self._pool.counts if self._pool else ():
-            totals["bytes"] += counts.bytes
-            totals["requests"] += counts.requests
-            totals["retries"] += counts.retries
-            totals["cache_hits"] += counts.cache_hits
+        if self._pool:
+            for counts in self._pool.read_counts:
+                totals["bytes"] += counts.bytes
+                totals["requests"] += counts.requests
+                totals["retries"] += counts.retries
+                totals["cache_hits"] += counts.cache_hits
         return totals
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, the same on every rank: what fixes the order, and how much of it was delivered."""
-        return self._inputs.to_state() | {"epoch": self._epoch, "position": self._position}
+        """Return the loader's state, for a checkpoint.
+
+        Returns:
+            Plain JSON, which is the same on every rank: what determines the order, the epoch, and the position after
+            the latest batch that was handed over. Batches that were only read ahead do not count.
+        """
+        return self._order_inputs.to_state() | {"epoch": self._cursor.epoch, "position": self._cursor.position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `for` go on from a state, which may come from any world size and batch size."""
-        inputs = self._inputs.resumed(state, self._defaulted)
+        """Make the next `for` loop continue from a saved state, with no sample repeated or lost.
+
+        Args:
+            state: From `state_dict`, of a loader with any world size and batch size.
+
+        Raises:
+            ConfigError: The state is of another order: its versions, weights, seed or selected samples differ.
+        """
+        order_inputs = self._order_inputs.resumed_from(state, self._defaulted_options)
         epoch = settings.integer(0)("The state's epoch", state.get("epoch"))
         position = settings.integer(0, self.samples)("The state's position", state.get("position"))
-        if inputs != self._inputs:
-            self._stop_workers()  # they were sized for other lanes
-            self._inputs = inputs
-            self._schedule = replace(self._schedule, order=inputs.make_order(self._sizes, self._quotas, self._shares))
-        self._seek(epoch, position)
-        self._is_fresh = True
+        if order_inputs != self._order_inputs:
+            self._stop_workers()  # their reads were sized for other lanes or another run length
+            self._order_inputs = order_inputs
+            self._schedule = replace(self._schedule, order=self._make_order())
+        self._cursor.restore(epoch, position)
 
     def close(self) -> None:
         """Stop the workers. Batches stay valid, and iterating again starts new workers."""
-        self._turn += 1
+        self._cursor.supersede_loop()
         self._stop_workers()
+
+    def _make_order(self) -> GlobalOrder | InterleavedOrder:
+        sizes = tuple(len(view.selection) for view in self._mixture.views)
+        weighted_episodes = tuple(view.shares for view in self._mixture.views)
+        return self._order_inputs.make_order(sizes, self._quotas, weighted_episodes)
+
+    def _size_pool(self, processing: Processing) -> tuple[BatchLayout, PoolSizing]:
+        layout = BatchLayout(self._mixture, self._schedule.batch_rows, processing.form)
+        return layout, size_pool(self._mixture, layout, processing, self._read_options, self._schedule)
+
+    def _ready_pool(self, processing: Processing) -> WorkerPool:
+        """Return an idle pool of workers that do this processing: the running one if possible, or else a new one."""
+        if self._pool and self._pool.is_usable:
+            self._pool.drain()  # which closes the pool if an abandoned batch failed
+            if self._pool.is_usable and self._pool.processing == processing:
+                return self._pool
+        self._stop_workers()
+        layout, sizing = self._size_pool(processing)
+        copier = self._delivery.cuda_copier
+        pin_memory = copier.pin if copier else None
+        self._pool = WorkerPool(self._mixture, layout, processing, self._read_options, sizing, pin_memory)
+        return self._pool
+
+    def _stop_workers(self) -> None:
+        self._stats = self.stats()  # keeps the counts of the pool that is about to go
+        super().close()

@@ -1,4 +1,9 @@
-"""The loader's keyword arguments, checked and in groups. `ShardLoader`'s docstring explains each."""
+"""Checks the keyword arguments of `ShardLoader` and `ShardDataset`, and groups them into frozen records.
+
+Each field of a record names its parser: a function of (the option's name, the user's value) that returns the value in
+one fixed form, or raises `ConfigError`. A field that is declared with `flagged` is also a command-line flag.
+`ShardLoader`'s docstring explains what each option means.
+"""
 
 import numbers
 import os
@@ -25,187 +30,251 @@ T = TypeVar("T")
 ORDERS = ("global", "interleaved")
 MAX_OFFSET = 1_000_000  # of a window, in either direction
 
-# The forms in which callers give some of the options. Most can also be a mapping from datasets to these.
+# The forms in which users give some of the options.
+# A slot is one entry along a batch's axis of cameras or dimensions, which each dataset fills with one of its own. Slots
+# are given as names, as `{slot: names}`, or as `{slot: {dataset: names}}`.
 SlotNames = str | Sequence[str] | Mapping[str, str | Sequence[str] | Mapping[str, str | Sequence[str]]]
 Episodes = str | int | Iterable[int | str]
 EpisodeWeights = Mapping[int, float] | str | os.PathLike[str] | tuple[str | os.PathLike[str], str]
 Windows = Mapping[str, Iterable[int]]
 Relative = bool | Sequence[int | str] | Mapping[Any, int | str]
 
-Dimensions = tuple[int | str, ...]  # by position or by name
+Dimensions = tuple[int | str, ...]  # of the state or the action, each by position or by name
+
+_BYTE_COUNT = re.compile(r"\s*(?P<number>\d+\.?\d*)\s*(?P<prefix>[kmgt]?)(?P<binary>i?)b?\s*", re.IGNORECASE)
+_PREFIX_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
 class PerDataset(Generic[T]):
-    """One value for all datasets, or values by a dataset's name or reference."""
+    """An option that was given either as one value for all datasets, or as `{dataset: value}`.
+
+    Attributes:
+        common: The one value, or None.
+        named: The values by a dataset's name or reference. It is empty if there is one value.
+    """
 
     common: T | None
     named: dict[str, T]
 
     def get(self, *aliases: str) -> T | None:
-        return next((self.named[alias] for alias in aliases if alias in self.named), self.common)
+        """Return the value for the dataset that goes by these names, or None if it has none."""
+        for alias in aliases:
+            if alias in self.named:
+                return self.named[alias]
+        return self.common
 
 
-Slots = dict[str, PerDataset[tuple[str, ...]]]
+Slots = dict[str, PerDataset[tuple[str, ...]]]  # for each slot, the names of the cameras or dimensions that may fill it
+
+
+class Weights(NamedTuple):
+    """The option `episode_weights` for one dataset.
+
+    Attributes:
+        by_episode: Each episode's weight, by its number.
+        checks: If the weights come from a table, its column `check` by episode number. These values identify the
+            episodes, and so show whether the table was made for this dataset.
+    """
+
+    by_episode: dict[int, float]
+    checks: dict[int, str]
 
 
 def per_dataset(parse: Parser[T]) -> Parser[PerDataset[T]]:
+    """Extend a parser of one value so that it also takes `{dataset: value}`.
+
+    A mapping that has an integer key is one value, such as the `{action dimension: state dimension}` of `relative`.
+    """
+
     def parse_each(name: str, value: Any) -> PerDataset[T]:
         if isinstance(value, Mapping) and not any(isinstance(key, int) for key in value):
-            return PerDataset(None, {str(key): parse(name, entry) for key, entry in value.items()})
+            return PerDataset(None, {str(dataset): parse(name, entry) for dataset, entry in value.items()})
         return PerDataset(parse(name, value), {})
 
     return parse_each
 
 
-def dimensions(name: str, value: Any) -> Dimensions:
+def parse_dimensions(name: str, value: Any) -> Dimensions:
+    """Parse a list of dimensions, each given by its position or its name."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise ConfigError(f"{name} must be a list of dimensions, by position or name, not {value!r}.")
     return tuple(item if isinstance(item, str) else integer(0, MAX_WIDTH)(name, item) for item in value)
 
 
-def _relative(name: str, value: Any) -> bool | dict[int | str, int | str]:
+def byte_count(name: str, value: Any) -> int:
+    """Parse a size in bytes from a number, or from text such as "200GB" (powers of 1000) or "1.5GiB" (of 1024)."""
+    match = _BYTE_COUNT.fullmatch(value) if isinstance(value, str) else None
+    if not match:
+        return int(real(0)(f"{name}, in bytes or like '200GB',", value))
+    base = 1024 if match["binary"] else 1000
+    return int(float(match["number"]) * base ** _PREFIX_POWERS[match["prefix"].lower()])
+
+
+def _parse_relative(name: str, value: Any) -> bool | dict[int | str, int | str]:
+    """Return a bool, or a map from action dimensions to state dimensions. A list maps each dimension to itself."""
     if isinstance(value, bool):
         return value
-    pairs = (list(value), list(value.values())) if isinstance(value, Mapping) else (value, value)
-    return dict(zip(*(dimensions(name, side) for side in pairs), strict=True))
+    if isinstance(value, Mapping):
+        action_dimensions = parse_dimensions(name, list(value))
+        state_dimensions = parse_dimensions(name, list(value.values()))
+        return dict(zip(action_dimensions, state_dimensions, strict=True))
+    return {dimension: dimension for dimension in parse_dimensions(name, value)}
 
 
-def _slots(name: str, value: Any) -> Slots:
-    """For each slot, the names of the cameras or dimensions that may fill it."""
+def _parse_slots(name: str, value: Any) -> Slots:
     if not isinstance(value, Mapping):
         value = {slot: [slot] for slot in settings.names(name, value)}
-    return {settings.text(name, slot): per_dataset(settings.names)(name, names) for slot, names in value.items()}
+    parse_names = per_dataset(settings.names)
+    return {settings.text(name, slot): parse_names(name, names) for slot, names in value.items()}
 
 
-def _dimension_slots(name: str, value: Any) -> Slots:
-    slots = _slots(name, value)
+def _parse_dimension_slots(name: str, value: Any) -> Slots:
+    slots = _parse_slots(name, value)
     if not 0 < len(slots) <= MAX_WIDTH:
         raise ConfigError(f"{name} must have from 1 to {MAX_WIDTH} slots, and has {len(slots)}.")
     return slots
 
 
-def _windows(name: str, value: Any) -> dict[str, Offsets]:
+def _parse_windows(name: str, value: Any) -> dict[str, Offsets]:
     if not isinstance(value, Mapping):
         raise ConfigError(f"{name} must give offsets by key, as in {{'image': [-1, 0]}}, not {value!r}.")
-    return {settings.text(name, key): _offsets(f"{name}[{key!r}]", offsets) for key, offsets in value.items()}
+    return {settings.text(name, key): _parse_offsets(f"{name}[{key!r}]", offsets) for key, offsets in value.items()}
 
 
-def _offsets(name: str, value: Any) -> Offsets:
+def _parse_offsets(name: str, value: Any) -> Offsets:
     if isinstance(value, str | Mapping | set | frozenset) or not isinstance(value, Iterable):
         raise ConfigError(f"{name} must be a list or a range of offsets in steps, not {value!r}.")
-    offsets = list(islice(value, MAX_CHUNK + 1))
+    offsets = list(islice(value, MAX_CHUNK + 1))  # the value may be a huge range, or endless
     if not 0 < len(offsets) <= MAX_CHUNK:
         raise ConfigError(f"{name} must have from 1 to {MAX_CHUNK:,} offsets.")
-    return tuple(integer(-MAX_OFFSET, MAX_OFFSET)(f"Each offset of {name}, in steps,", each) for each in offsets)
+    parse_offset = integer(-MAX_OFFSET, MAX_OFFSET)
+    return tuple(parse_offset(f"Each offset of {name}, in steps,", offset) for offset in offsets)
 
 
-class Weights(NamedTuple):
-    by_episode: dict[int, float]
-    checks: dict[int, str]  # of a table's rows, which tell whether it is about this version
+def _parse_episode_weights(name: str, value: Any) -> PerDataset[Weights]:
+    if isinstance(value, Mapping) and value:
+        # Episode numbers that come from JSON are text, like the names of datasets, so only the values tell which it is.
+        is_by_episode = any(isinstance(entry, numbers.Real) for entry in value.values())
+        if not is_by_episode:
+            return PerDataset(None, {str(dataset): _parse_weights(name, entry) for dataset, entry in value.items()})
+    return PerDataset(_parse_weights(name, value), {})
 
 
-def _weights(name: str, value: Any) -> Weights:
+def _parse_weights(name: str, value: Any) -> Weights:
+    """Parse one dataset's weights from `{episode: weight}`, the path of a table, or (path, column)."""
     if isinstance(value, Mapping):
-        episodes = (integer(0)(f"An episode of {name}", number) for number in value)
-        return Weights({n: real(0)(f"{name}[{n}]", w) for n, w in zip(episodes, value.values(), strict=True)}, {})
-    path, column = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "weight")
+        by_episode = {}
+        for key, weight in value.items():
+            episode = integer(0)(f"An episode of {name}", key)
+            by_episode[episode] = real(0)(f"{name}[{episode}]", weight)
+        return Weights(by_episode, checks={})
+    if isinstance(value, tuple | list) and len(value) == 2:
+        path, column = value
+        return _read_weights(name, path, column)
+    return _read_weights(name, path=value, column="weight")
+
+
+def _read_weights(name: str, path: Any, column: Any) -> Weights:
     table = read_table(settings.text(name, path))
     column = column_name(settings.text(name, column))
     settings.refuse_unknown(f"column in {path} named", [column], table.columns)
     rows = [row for row in table.rows if column in row.cells]
-    weights = {row.episode: real(0)(f"{row.where}: {column}", decimal(row.cells[column])) for row in rows}
-    return Weights(weights, {row.episode: row.cells["check"] for row in rows if "check" in row.cells})
+    by_episode = {row.episode: real(0)(f"{row.where}: {column}", decimal(row.cells[column])) for row in rows}
+    checks = {row.episode: row.cells["check"] for row in rows if "check" in row.cells}
+    return Weights(by_episode, checks)
 
 
-def _episode_weights(name: str, value: Any) -> PerDataset[Weights]:
-    """The keys of episodes may be text, as from JSON, so it is the values that tell a mapping of datasets."""
-    if isinstance(value, Mapping) and value and not any(isinstance(each, numbers.Real) for each in value.values()):
-        return PerDataset(None, {str(key): _weights(name, entry) for key, entry in value.items()})
-    return PerDataset(_weights(name, value), {})
-
-
-def _reference(name: str, value: Any) -> str:
+def _parse_reference(name: str, value: Any) -> str:
+    """Parse STORE or STORE@ID from text, a path, or any object that prints as one, such as a version."""
     return settings.text(name, value if isinstance(value, os.PathLike) else str(value))
 
 
-def _idle(name: str, value: Any) -> float | None:
-    return (IDLE if value else None) if isinstance(value, bool) else real(0)(name, value)
+def _parse_idle_threshold(name: str, value: Any) -> float | None:
+    """Return a threshold in standard deviations, or None if idle steps are kept."""
+    if isinstance(value, bool):
+        return IDLE if value else None
+    return real(0)(name, value)
 
 
-def _callable(name: str, value: Any) -> Any:
+def _parse_adapter(name: str, value: Any) -> Any:
     if not callable(value):
         raise ConfigError(f"{name} must be a function (vector, dataset_name) -> vector, not {value!r}.")
     return value
 
 
-def _preprocessors(name: str, value: Any) -> tuple[Preprocessor, ...]:
-    if not isinstance(value, list | tuple) or not all(isinstance(each, Preprocessor) for each in value):
+def _parse_preprocessors(name: str, value: Any) -> tuple[Preprocessor, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(entry, Preprocessor) for entry in value):
         raise ConfigError(f"{name} must be a list with a Preprocessor for each dataset.")
     return tuple(value)
 
 
-def byte_count(name: str, value: Any) -> int:
-    match = (
-        re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)(i?)b?\s*", value, re.IGNORECASE) if isinstance(value, str) else None
-    )
-    if match:
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2].lower() or " "))
-    return int(real(0)(f"{name}, in bytes or like '200GB',", value))
-
-
 @dataclass(frozen=True)
 class ViewOptions:
-    """Which samples there are, and what each holds."""
+    """The options that say which steps are samples, and what each sample holds."""
 
     names: PerDataset[str] | None = setting(None, per_dataset(settings.text))
     split: str = flagged_choice("train", (*SPLITS, "all"), "default: train")
     episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
-    episode_weights: PerDataset[Weights] | None = setting(None, _episode_weights)
-    drop_idle: float | None = setting(None, _idle)
+    episode_weights: PerDataset[Weights] | None = setting(None, _parse_episode_weights)
+    drop_idle: float | None = setting(None, _parse_idle_threshold)
     max_steps_per_episode: int | None = setting(None, integer(1))
-    cameras: Slots | None = flagged(None, _slots, "A,B", "default: all")
-    depth: Slots | None = flagged(None, _slots, "A,B", "depth maps, or none; default: all")
+    cameras: Slots | None = flagged(None, _parse_slots, "A,B", "default: all")
+    depth: Slots | None = flagged(None, _parse_slots, "A,B", "depth maps, or none; default: all")
     image_size: Size | None = flagged(None, settings.picture_size, "N|HxW", "scale pictures; default: as stored")
     layer: str | None = flagged_choice(None, ("clip", "episode"), "add this layer's latents")
-    latent_cameras: Slots | None = setting(None, _slots)
+    latent_cameras: Slots | None = setting(None, _parse_slots)
     chunk: int | None = flagged(None, integer(1, MAX_CHUNK), "16", "actions in a sample; default: the store's")
     history: int = flagged(0, integer(0, MAX_CHUNK), "N", "earlier steps in a sample")
-    windows: dict[str, Offsets] | None = setting(None, _windows)
+    windows: dict[str, Offsets] | None = setting(None, _parse_windows)
     whole_windows: bool = setting(False, boolean)
     stride: PerDataset[int] | None = setting(None, per_dataset(integer(1, 1_000_000)))
     normalize: Method | None = setting(None, choice(*METHODS))
     normalize_state: Method | None = setting(None, choice(*METHODS))
-    statistics: str | None = setting(None, _reference)
-    relative: PerDataset[bool | dict[int | str, int | str]] | None = setting(None, per_dataset(_relative))
+    statistics: str | None = setting(None, _parse_reference)
+    relative: PerDataset[bool | dict[int | str, int | str]] | None = setting(None, per_dataset(_parse_relative))
     action_kind: PerDataset[str] | None = setting(None, per_dataset(choice("position", "velocity")))
-    state_slots: Slots | None = setting(None, _dimension_slots)
-    action_slots: Slots | None = setting(None, _dimension_slots)
+    state_slots: Slots | None = setting(None, _parse_dimension_slots)
+    action_slots: Slots | None = setting(None, _parse_dimension_slots)
     state_dim: int | None = setting(None, integer(0, MAX_WIDTH))
     action_dim: int | None = setting(None, integer(1, MAX_WIDTH))
     truncate: bool = setting(False, boolean)
-    state_adapter: Adapter | None = setting(None, _callable)
-    action_adapter: Adapter | None = setting(None, _callable)
+    state_adapter: Adapter | None = setting(None, _parse_adapter)
+    action_adapter: Adapter | None = setting(None, _parse_adapter)
     gamma: float | None = setting(None, real(0, 1))
     extra: tuple[str, ...] = setting((), settings.names)
-    preprocessors: tuple[Preprocessor, ...] | None = setting(None, _preprocessors)
+    preprocessors: tuple[Preprocessor, ...] | None = setting(None, _parse_preprocessors)
 
     def asked_windows(self, has_depth: bool = False) -> list[Window]:
-        """Those of `history` and `windows`. The chunk is each dataset's own until they are compared."""
+        """Return the windows of `history` and `windows`. The chunk's is left out, as its default is each dataset's."""
         return history_windows(self.history, has_depth) + named_windows(self.windows or {})
 
 
-def parse_view(given: Mapping[str, Any], keys: str) -> ViewOptions:
-    """LeRobot's processors normalize by themselves, so its keys come with the recorded values unless told otherwise."""
-    view = settings.parse(ViewOptions, given)
-    if keys == "lerobot" and view.history and {"image", "state"}.intersection(view.windows or ()):
+def parse_view_options(given: Mapping[str, Any], keys: str) -> ViewOptions:
+    """Parse the options that say which samples there are, and adjust them to the batch's keys.
+
+    Args:
+        given: A loader's keyword arguments. Those of other groups are ignored.
+        keys: "roboshard" or "lerobot".
+
+    Raises:
+        ConfigError: A value is invalid, or the options ask for more than LeRobot's keys can hold.
+    """
+    options = settings.parse(ViewOptions, given)
+    if keys != "lerobot":
+        return options
+    windows = options.windows or {}
+    if options.history and ("image" in windows or "state" in windows):
         raise ConfigError("LeRobot's keys have one time axis each. Give history= or windows= for them, not both.")
-    return replace(view, normalize="none") if keys == "lerobot" and not view.normalize else view
+    if not options.normalize:
+        # LeRobot's own processors normalize, so by default its keys hold the recorded values.
+        return replace(options, normalize="none")
+    return options
 
 
 @dataclass(frozen=True)
 class OrderOptions:
-    """The order of the samples. None stands for a default that depends on the data."""
+    """The options for the order of the samples. None stands for a default that is worked out from the data."""
 
     shuffle: bool = flagged(True, boolean, "true|false", "default: true")
     seed: int = setting(0, integer(-(2**63), 2**64))
@@ -220,13 +289,13 @@ class OrderOptions:
 
     @property
     def is_interleaved(self) -> bool:
-        """Without shuffling, samples are in sequence, which needs no interleaving to make few requests."""
+        """Whether the interleaved order is used. Unshuffled samples share requests without it, so there it is not."""
         return self.order == "interleaved" and self.shuffle
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How bytes are fetched. None of these changes a batch."""
+    """The options for how shards are read. They affect speed and memory, and never what a batch holds."""
 
     num_workers: int | None = flagged(None, integer(1, 256), "N", "worker processes; default: up to 4, or 8")
     read_ahead: int | None = flagged(None, byte_count, "1GB", "memory for batches and reads that are ahead")

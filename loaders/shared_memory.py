@@ -1,4 +1,11 @@
-"""Arrays that a loader and its workers all see, so that they are made once and never copied."""
+"""NumPy arrays in memory that a loader shares with its worker processes, so that they are made once and not copied.
+
+A `SharedArray` can be pickled in three ways:
+
+- `pickle_for_child` refers to it by a file descriptor, which the loader's own workers inherit.
+- `multiprocessing`, as used by a PyTorch DataLoader's workers, passes them a duplicate of that descriptor.
+- Plain `pickle` stores a copy of the values.
+"""
 
 import copyreg
 import io
@@ -18,7 +25,7 @@ from roboshard.format.npy import Array
 
 
 def _anonymous_file() -> int:
-    """A file with no name: it cannot be left behind, and the size of /dev/shm does not limit it."""
+    """Open a file that has no name, so that it cannot be left behind and the size of /dev/shm does not limit it."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("roboshard")
     with tempfile.TemporaryFile() as file:
@@ -26,13 +33,21 @@ def _anonymous_file() -> int:
 
 
 class SharedArray:
-    """`array` starts as zeros, and takes memory only where it is written.
+    """An array in shared memory. A new one is all zeros, and takes memory only where it is written.
 
-    The loader's workers and a DataLoader's get the same memory. A plain pickle holds a copy.
+    Args:
+        shape: The array's shape.
+        dtype: Its dtype.
+        descriptor: The file of an existing shared array, which this object then closes. By default a new file is made.
+
+    Attributes:
+        array: The NumPy array.
+        mapping: The memory map that holds it.
+        descriptor: The file that is mapped.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, descriptor: int | None = None) -> None:
-        size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
+        size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)  # an empty file cannot be mapped
         self.descriptor = _anonymous_file() if descriptor is None else descriptor
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         if descriptor is None:
@@ -54,23 +69,27 @@ def _from_multiprocessing(shape: tuple[int, ...], dtype: DTypeLike, handle: Any)
     return SharedArray(shape, dtype, handle.detach())
 
 
-def _for_multiprocessing(shared: SharedArray) -> tuple[Any, ...]:
+def _reduce_for_multiprocessing(shared: SharedArray) -> tuple[Any, ...]:
     return _from_multiprocessing, (shared.array.shape, shared.array.dtype, DupFd(shared.descriptor))
 
 
-ForkingPickler.register(SharedArray, _for_multiprocessing)
+ForkingPickler.register(SharedArray, _reduce_for_multiprocessing)
 
 
 def pickle_for_child(value: object) -> tuple[bytes, list[int]]:
-    """A pickle that refers to shared arrays by their file descriptors, and those, which a child must inherit."""
+    """Pickle a value for a child process, without copying the shared arrays in it.
+
+    Returns:
+        The pickle, and the file descriptors that the child must inherit under the same numbers in order to load it.
+    """
     descriptors = []
 
-    def by_descriptor(shared: SharedArray) -> tuple[Any, ...]:
+    def reduce_to_descriptor(shared: SharedArray) -> tuple[Any, ...]:
         descriptors.append(shared.descriptor)
         return SharedArray, (shared.array.shape, shared.array.dtype, shared.descriptor)
 
     file = io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, SharedArray: by_descriptor}
+    pickler.dispatch_table = {**copyreg.dispatch_table, SharedArray: reduce_to_descriptor}
     pickler.dump(value)
     return file.getvalue(), descriptors

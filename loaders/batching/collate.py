@@ -1,7 +1,12 @@
-"""From a filled slot, and what the workers sent beside it, to a batch of NumPy arrays. No picture is copied."""
+"""Builds a batch, a dict of NumPy arrays and lists, from what the workers have produced. No picture is copied.
+
+The workers write all arrays of a fixed size into one block of memory, the batch buffer. What varies in size, such as
+instructions, they send beside it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +15,7 @@ from roboshard.errors import ConfigError
 from roboshard.format.npy import Array
 from roboshard.loaders.batching.latents import stack_padded
 from roboshard.loaders.batching.layout import PictureForm
-from roboshard.loaders.batching.transform import NUMERIC
+from roboshard.loaders.batching.transform import NUMERIC_KINDS
 from roboshard.loaders.lerobot_keys import with_lerobot_keys
 from roboshard.loaders.views.mixture import Mixture
 
@@ -18,74 +23,106 @@ Batch = dict[str, Any]
 
 
 @dataclass(slots=True)
-class Filled:
-    """Some rows of a batch that a worker has filled, with what has no fixed size and so is not in the slot."""
+class FilledRows:
+    """The rows of a batch that one worker has filled, and their values that are not in the batch buffer.
+
+    Attributes:
+        rows: The rows' indices in the batch.
+        variable_sized: By batch key, one value for each of these rows.
+        transformed: What the user's `transform` returned for each of these rows. It is empty without a transform.
+    """
 
     rows: list[int]
-    loose: dict[str, list[Any]]  # by key, a value for each row
-    transformed: list[dict[str, Any]] = field(default_factory=list)  # for each row, what `transform` returned
+    variable_sized: dict[str, list[Any]]
+    transformed: list[dict[str, Any]] = field(default_factory=list)
 
 
-def collate(mixture: Mixture, form: PictureForm, arrays: dict[str, Array], filled: Sequence[Filled]) -> Batch:
-    """`arrays` are a slot's, and `filled` covers their first rows."""
-    count = sum(len(part.rows) for part in filled)
-    arrays = {name: array[:count] for name, array in arrays.items()}
+def collate(mixture: Mixture, form: PictureForm, arrays: dict[str, Array], filled: Sequence[FilledRows]) -> Batch:
+    """Build a batch.
+
+    Args:
+        mixture: The datasets that the samples come from.
+        form: The form in which the batch has its pictures.
+        arrays: The views of the batch buffer, from `BatchLayout.views`.
+        filled: What each worker has filled. Together they cover the buffer's first rows, which in a short batch are
+            not all of them.
+
+    Returns:
+        The batch. Its pictures, depth maps and clips' latents are views of the buffer.
+
+    Raises:
+        ConfigError: The results of the user's `transform` cannot be stacked.
+    """
+    filled = [worker for worker in filled if worker.rows]
+    row_count = sum(len(worker.rows) for worker in filled)
+    arrays = {name: array[:row_count] for name, array in arrays.items()}
+
     records = arrays.pop("numbers")
-    # Copies, so that keeping a batch's numbers does not keep its slot.
+    # The numbers are copied, so that a caller who keeps only those does not keep the whole buffer in use.
     batch: Batch = {key: records[key].copy() for key in records.dtype.names or ()}
-    names = [view.name for view in mixture.views]
-    batch["dataset_name"] = [names[dataset] for dataset in batch["dataset_index"].tolist()]
+    dataset_names = [view.name for view in mixture.views]
+    batch["dataset_name"] = [dataset_names[dataset] for dataset in batch["dataset_index"].tolist()]
 
-    parts = [part for part in filled if part.rows]
-    for key in parts[0].loose:
-        values = _in_row_order(parts, [part.loose[key] for part in parts])
+    variable_sized_keys = filled[0].variable_sized.keys()
+    for key in variable_sized_keys:
+        values = _in_row_order(filled, [worker.variable_sized[key] for worker in filled])
         batch[key] = stack_padded(key, values) if isinstance(values[0], np.ndarray) else values
-    batch = _with_pictures(batch, mixture, form, arrays)
+    batch = _add_pictures(batch, mixture, form, arrays)
 
-    if parts[0].transformed:
-        returned = _in_row_order(parts, [part.transformed for part in parts])
-        for key in dict.fromkeys(key for sample in returned for key in sample):
-            batch[key] = _collate_returned(key, returned, batch, may_vary=key in parts[0].loose)
+    if filled[0].transformed:
+        results = _in_row_order(filled, [worker.transformed for worker in filled])
+        result_keys = dict.fromkeys(chain.from_iterable(results))
+        for key in result_keys:
+            batch[key] = _collate_transformed(key, results, batch, may_pad=key in variable_sized_keys)
     return batch
 
 
-def _in_row_order(parts: list[Filled], values: list[list[Any]]) -> list[Any]:
-    ordered: list[Any] = [None] * sum(map(len, values))
-    for part, own in zip(parts, values, strict=True):
-        for row, value in zip(part.rows, own, strict=True):
+def _in_row_order(filled: Sequence[FilledRows], values_by_worker: list[list[Any]]) -> list[Any]:
+    """Merge the workers' lists of values into one list, in the order of the batch's rows."""
+    ordered: list[Any] = [None] * sum(map(len, values_by_worker))
+    for worker, values in zip(filled, values_by_worker, strict=True):
+        for row, value in zip(worker.rows, values, strict=True):
             ordered[row] = value
     return ordered
 
 
-def _with_pictures(batch: Batch, mixture: Mixture, form: PictureForm, arrays: dict[str, Array]) -> Batch:
-    """Pictures are channels first in shape, and last in memory."""
+def _add_pictures(batch: Batch, mixture: Mixture, form: PictureForm, arrays: dict[str, Array]) -> Batch:
+    """Add the views of pictures, depth maps and latents. Pictures are channels-first in shape and -last in memory."""
     for key in mixture.pictures:
-        batch[key] = arrays[key].transpose(0, 1, 2, 5, 3, 4)
+        batch[key] = arrays[key].transpose(0, 1, 2, 5, 3, 4)  # (B, steps, cameras, 3, H, W)
+    # In the buffer, "image" and "depth" have a time axis of one step, which a batch does not have.
     batch["image"] = batch["image"][:, 0]
     for key in mixture.depth_maps:
         batch[key] = arrays[key][:, 0] if key == "depth" else arrays[key]
     if "latent" in arrays:
         batch["latent"] = arrays["latent"]
+
     if form == "imagenet":
         batch["image"] = arrays["floats"]
     if form == "lerobot":
-        floats = [arrays[f"floats_{slot}"].transpose(0, 1, 4, 2, 3) for slot in range(len(mixture.slots))]
-        floats = floats if len(mixture.pictures) > 1 else [steps[:, 0] for steps in floats]
-        return with_lerobot_keys(batch, mixture.slots, np, floats)
+        has_time_axis = len(mixture.pictures) > 1  # from a history or a window
+        pictures = []
+        for camera in range(len(mixture.slots)):
+            floats = arrays[f"floats_{camera}"].transpose(0, 1, 4, 2, 3)  # (B, steps, 3, H, W)
+            pictures.append(floats if has_time_axis else floats[:, 0])
+        return with_lerobot_keys(batch, mixture.slots, np, pictures)
     return batch
 
 
-def _collate_returned(key: str, returned: list[dict[str, Any]], batch: Batch, may_vary: bool) -> Any:
-    """Stack arrays, and list anything else. A sample that did not return a key of the batch keeps its value."""
-    if key not in batch and not all(key in sample for sample in returned):
+def _collate_transformed(key: str, results: list[dict[str, Any]], batch: Batch, may_pad: bool) -> Any:
+    """Collate one key of the transform's results: numeric arrays are stacked, and anything else becomes a list.
+
+    A sample whose result lacks a key of the batch keeps the batch's value.
+    """
+    if key not in batch and not all(key in result for result in results):
         raise ConfigError(f"transform returned {key!r} for some samples of a batch, and not for others.")
-    values = [sample[key] if key in sample else batch[key][row] for row, sample in enumerate(returned)]
-    if not all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in NUMERIC for value in values):
+    values = [result[key] if key in result else batch[key][row] for row, result in enumerate(results)]
+    if not all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in NUMERIC_KINDS for value in values):
         return values
-    if may_vary:
+    if may_pad:
         return stack_padded(key, values)
     shapes = sorted({value.shape for value in values})
     if len(shapes) > 1:
-        found = f"transform returned {key!r} with the shapes {shapes[0]} and {shapes[-1]}"
-        raise ConfigError(f"{found}, which cannot be stacked. Pad them to one shape.")
+        problem = f"transform returned {key!r} with the shapes {shapes[0]} and {shapes[-1]}"
+        raise ConfigError(f"{problem}, which cannot be stacked. Pad them to one shape.")
     return np.stack(values)

@@ -1,6 +1,5 @@
-"""From a picture's bytes in a shard to its pixels in a batch."""
+"""Chooses the function that turns a stored picture or depth map into a batch's pixels: decoding, then any resizing."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,34 +7,51 @@ import numpy as np
 from roboshard.format.codecs import FrameCodec, open_codec
 from roboshard.format.fields import Field
 from roboshard.format.npy import Array
-from roboshard.loaders.io.reads import Bytes
+from roboshard.loaders.io.reads import Bytes, Decoder
 from roboshard.transforms.depth import resized_depth, to_metres
 from roboshard.transforms.geometry import Size
 
 
-def decoder(field: Field, wanted: Size, mode: str) -> Callable[[Bytes, memoryview], None] | None:
-    """None if the field's bytes go into a batch as they are. `mode` is how it is resized."""
+def choose_decoder(field: Field, size: Size, resize_mode: str) -> Decoder | None:
+    """Choose the decoder for one camera.
+
+    Args:
+        field: Describes the camera's pictures or depth maps as they are stored.
+        size: The (height, width) that they have in a batch.
+        resize_mode: How they are brought to that size, as in the manifest's `resize`.
+
+    Returns:
+        A function of (stored bytes, output memory). It writes uint8 (H, W, 3) for a picture, and float32 (H, W) in
+        metres for a depth map. None if the stored bytes are already what a batch holds.
+    """
     codec = open_codec(field.codec)
     if field.kind == "depth":
-        return partial(_decode_depth, codec, field, wanted, mode)
-    if field.size != wanted:
-        return partial(_decode_and_scale, codec, field, wanted, mode)
+        return partial(_decode_depth, codec, field, size, resize_mode)
+    if field.size != size:
+        return partial(_decode_and_resize, codec, field, size, resize_mode)
     return None if field.codec == "raw" else codec.decode
 
 
-def _decoded(codec: FrameCodec, field: Field, body: Bytes) -> Array:
+def _decode(codec: FrameCodec, field: Field, stored: Bytes) -> Array:
     array = np.empty(field.shape, field.dtype)
-    codec.decode(body, array.data.cast("B"))
+    codec.decode(stored, array.data.cast("B"))
     return array
 
 
-def _decode_and_scale(codec: FrameCodec, field: Field, wanted: Size, mode: str, body: Bytes, out: memoryview) -> None:
-    from PIL import Image  # which would slow the start of every worker
+def _decode_and_resize(
+    codec: FrameCodec, field: Field, size: Size, resize_mode: str, stored: Bytes, out: memoryview
+) -> None:
+    # Importing Pillow at the top would slow the start of every worker, and most never resize.
+    from PIL import Image
 
     from roboshard.transforms.scaling import resized
 
-    out[:] = resized(Image.fromarray(_decoded(codec, field, body)), wanted, mode).data.cast("B")
+    picture = Image.fromarray(_decode(codec, field, stored))
+    out[:] = resized(picture, size, resize_mode).data.cast("B")
 
 
-def _decode_depth(codec: FrameCodec, field: Field, wanted: Size, mode: str, body: Bytes, out: memoryview) -> None:
-    to_metres(resized_depth(_decoded(codec, field, body), wanted, mode), np.ndarray(wanted, np.float32, out))
+def _decode_depth(
+    codec: FrameCodec, field: Field, size: Size, resize_mode: str, stored: Bytes, out: memoryview
+) -> None:
+    depth = resized_depth(_decode(codec, field, stored), size, resize_mode)
+    to_metres(depth, np.ndarray(size, np.float32, out))

@@ -1,4 +1,7 @@
-"""The last steps, in the trainer's process: tensors, the copy to a device, and what is left to be done there."""
+"""The last steps of a batch, in the training process: making tensors, copying them to a device, and finishing there.
+
+It also holds `OutputOptions`, which decides whether pictures are augmented and converted here or in the workers.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -12,36 +15,52 @@ from roboshard.config.settings import choice, flagged, flagged_choice, setting
 from roboshard.errors import ConfigError
 from roboshard.loaders.augment import Augment
 from roboshard.loaders.batching.assemble import Processing
+from roboshard.loaders.batching.augment_params import draw_augment_params
 from roboshard.loaders.batching.collate import Batch
-from roboshard.loaders.batching.draws import draw_changes
 from roboshard.loaders.batching.layout import PictureForm
-from roboshard.loaders.batching.transform import pack
+from roboshard.loaders.batching.transform import pickle_transform
 from roboshard.loaders.lerobot_keys import with_lerobot_keys
 from roboshard.transforms.chunking import Ints
 
 if TYPE_CHECKING:
     from roboshard.loaders.batching.device import CudaCopier
 
-
-def _augment(name: str, value: Any) -> Augment | None:
-    if not isinstance(value, bool | Augment):
-        raise ConfigError(f"{name} must be True or an Augment, not {value!r}.")
-    return Augment() if value is True else value or None
+_PICTURE_KEYS = ("image", "image_history", "image_window")
 
 
-def _transform(name: str, value: Any) -> bytes:
+def _parse_augment(name: str, value: Any) -> Augment | None:
+    if isinstance(value, Augment):
+        return value
+    if isinstance(value, bool):
+        return Augment() if value else None
+    raise ConfigError(f"{name} must be True or an Augment, not {value!r}.")
+
+
+def _parse_transform(name: str, value: Any) -> bytes:
     if not callable(value):
         raise ConfigError(f"{name} must be a function from a sample to a dict, not {value!r}.")
-    return pack(value)
+    return pickle_transform(value)
 
 
 def _require_torch() -> None:
     if "torch" not in sys.modules and find_spec("torch") is None:
-        found = "Batches of tensors need PyTorch, which roboshard's base install leaves out"
-        raise ConfigError(f"{found}. Run `pip install torch`, or for arrays give the loader framework='numpy'.")
+        problem = "Batches of tensors need PyTorch, which roboshard's base install leaves out"
+        raise ConfigError(f"{problem}. Run `pip install torch`, or for arrays give the loader framework='numpy'.")
 
 
 def parse_device(name: str, value: Any) -> Any:
+    """Check an option that names a torch device.
+
+    Args:
+        name: The option's name, for error messages.
+        value: Anything that `torch.device` takes, such as "cuda:1".
+
+    Returns:
+        The `torch.device`.
+
+    Raises:
+        ConfigError: torch is not installed, the value is not a device, or it asks for CUDA and there is none.
+    """
     _require_torch()
     import torch
 
@@ -56,13 +75,21 @@ def parse_device(name: str, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """The form in which batches are handed over."""
+    """The loader's options for the form in which batches are handed over.
+
+    Attributes:
+        framework: "torch" for tensors, or "numpy" for arrays.
+        keys: Whose names and picture type a batch has, "roboshard" or "lerobot".
+        device: The `torch.device` that batches go to, or None to leave them on the CPU.
+        augment: The augmentation, if any.
+        transform: The user's function of a sample, pickled.
+    """
 
     framework: str = setting("torch", choice("torch", "numpy"))
     keys: str = flagged_choice("roboshard", ("roboshard", "lerobot"), "whose names and picture type a batch has")
     device: Any = flagged(None, parse_device, "cuda", "where batches go")
-    augment: Augment | None = flagged(None, _augment, None, "the default augmentation")
-    transform: bytes | None = setting(None, _transform)
+    augment: Augment | None = flagged(None, _parse_augment, None, "the default augmentation")
+    transform: bytes | None = setting(None, _parse_transform)
 
     def __post_init__(self) -> None:
         if self.framework == "torch":
@@ -72,46 +99,68 @@ class OutputOptions:
 
     @property
     def finishes_on_device(self) -> bool:
-        """Whether pictures go to the device as they are stored. A transform has to see them finished."""
+        """Whether pictures go to an accelerator as uint8, to be augmented and converted there.
+
+        They do not if there is a transform, since that runs in the workers and must see the finished pictures.
+        """
         return self.device is not None and self.device.type != "cpu" and not self.transform
 
     @property
     def processing(self) -> Processing:
-        """The workers' part."""
+        """The part of the work that is left to the workers."""
         if self.finishes_on_device:
             return Processing(self.augment, augments_pictures=False)
         form: PictureForm = "lerobot" if self.keys == "lerobot" else "uint8"
-        return Processing(self.augment, form=form, packed_transform=self.transform)
+        return Processing(self.augment, form=form, pickled_transform=self.transform)
 
 
 class Delivery:
+    """Converts the workers' NumPy batches into what the caller asked for.
+
+    Args:
+        cameras: The names along a batch's camera axis.
+        options: The form that is asked for.
+        depth_keys: The batch keys that hold depth maps.
+    """
+
     def __init__(self, cameras: tuple[str, ...], options: OutputOptions, depth_keys: tuple[str, ...] = ()) -> None:
         self._cameras = cameras
         self._depth_keys = depth_keys
         self._options = options
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # This leaves out the cached copier, whose CUDA stream cannot be pickled.
         return Delivery, (self._cameras, self._options, self._depth_keys)
 
     @cached_property
-    def copier(self) -> "CudaCopier | None":
+    def cuda_copier(self) -> "CudaCopier | None":
+        """What copies batches to the GPU, or None if they do not go to a CUDA device."""
         device = self._options.device
         if device is None or device.type != "cuda":
             return None
-        from roboshard.loaders.batching.device import CudaCopier  # it imports torch, which NumPy batches do without
+        from roboshard.loaders.batching.device import CudaCopier  # it imports torch, which NumPy batches do not need
 
         return CudaCopier(device)
 
-    def __call__(self, batch: Batch, augment_key: int = 0, positions: Ints | None = None) -> Batch:
-        """`positions` are those of the batch's rows, from which their augmentation is drawn."""
+    def deliver(self, batch: Batch, augment_key: int = 0, positions: Ints | None = None) -> Batch:
+        """Convert one batch.
+
+        Args:
+            batch: NumPy arrays and lists. The dict is changed in place.
+            augment_key: Seeds the augmentation on a device.
+            positions: (B,), each row's position in the epoch, which also seeds it. Without them there is none.
+
+        Returns:
+            The batch as the caller gets it.
+        """
         options = self._options
         if options.framework == "numpy":
             return batch
         import torch
 
         tensors = {key: torch.from_numpy(value) for key, value in batch.items() if type(value) is np.ndarray}
-        if self.copier:
-            tensors = self.copier(tensors)
+        if self.cuda_copier:
+            tensors = self.cuda_copier.copy(tensors)
         elif options.device is not None:
             tensors = {key: value.to(options.device) for key, value in tensors.items()}
         batch |= tensors
@@ -119,11 +168,17 @@ class Delivery:
             return batch
 
         if options.augment and positions is not None:
-            from roboshard.loaders.batching.device_augment import augment_depth_on_device, augment_on_device
+            self._augment_on_device(batch, options.augment, augment_key, positions)
+        if options.keys == "lerobot":
+            return with_lerobot_keys(batch, self._cameras, torch)
+        return batch
 
-            changes = draw_changes(options.augment, augment_key, positions, len(self._cameras), bool(self._depth_keys))
-            for key in {"image", "image_history", "image_window"} & batch.keys():
-                augment_on_device(batch[key], changes)
-            for key in self._depth_keys:
-                augment_depth_on_device(batch[key], changes)
-        return with_lerobot_keys(batch, self._cameras, torch) if options.keys == "lerobot" else batch
+    def _augment_on_device(self, batch: Batch, augment: Augment, augment_key: int, positions: Ints) -> None:
+        from roboshard.loaders.batching.device_augment import augment_depth_on_device, augment_on_device
+
+        params = draw_augment_params(augment, augment_key, positions, len(self._cameras), bool(self._depth_keys))
+        for key in _PICTURE_KEYS:
+            if key in batch:
+                augment_on_device(batch[key], params)
+        for key in self._depth_keys:
+            augment_depth_on_device(batch[key], params)

@@ -1,8 +1,14 @@
-"""From samples to reads: which bytes of which shards they need, and where in their batches those go."""
+"""Plans the reads for some samples: finds the bytes that they need in the shards, and where those go in their batches.
+
+A payload is one picture, depth map or latent in a shard. A dataset's index has an entry for each step, which gives the
+shard and a list of byte ranges, one for each camera. The payloads are looked up there, all at once with NumPy, and then
+merged into as few requests as pays off.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,173 +16,176 @@ import numpy as np
 from roboshard.format.manifest import Shard
 from roboshard.format.npy import Array
 from roboshard.format.sample import NumbersLayout
-from roboshard.loaders.batching.decoding import decoder
-from roboshard.loaders.batching.layout import SlotLayout
-from roboshard.loaders.io.reads import Content, Form, Part, Read
-from roboshard.loaders.sampling.sampler import Samples
+from roboshard.loaders.batching.decoding import choose_decoder
+from roboshard.loaders.batching.layout import BatchLayout
+from roboshard.loaders.batching.merge import MAX_GAP, PayloadTable, merge_into_reads
+from roboshard.loaders.io.reads import Content, PayloadFormat, Read
+from roboshard.loaders.sampling.sampler import SampleTable
 from roboshard.loaders.views.mixture import Mixture
 from roboshard.transforms.chunking import Ints
 
-MAX_GAP = 64 << 10  # bytes, beside a step's numbers, that are cheaper to read through than to make a request for
-_MAX_READ = 8 << 20  # bytes, past which no further part is added
-_MAX_IN_PLACE = 500  # parts; such a read takes two buffers for each, and the kernel at most 1,024
-
-MEMBERS = -2  # the range of an episode layer's record that has its poses and its length
-
-
-def loose_key(mixture: Mixture, row: Ints | int, camera_slot: Ints | int) -> Ints | int:
-    """Where an episode's latent is put. The slot after the last camera's stands for the record's other members."""
-    return row * (len(mixture.latent_slots) + 1) + camera_slot
+# An entry of a layer's index lists each camera's latent, then the metadata (an episode's length and poses), and then
+# the numbers. So the metadata is the second range from the end.
+_METADATA_RANGE = -2
 
 
 @dataclass
 class ReadPlan:
+    """How to get the pictures and latents of some samples.
+
+    Attributes:
+        reads: The requests to make.
+        zero_fills: By batch, the byte ranges of its buffer that stand for an absent camera. A buffer is reused, so
+            these must be set to zero.
+    """
+
     reads: list[Read] = field(default_factory=list)
-    # For each batch, the bytes of its slot that stand for a camera that is absent, and must be zeros.
-    blanks: defaultdict[int, list[slice]] = field(default_factory=lambda: defaultdict(list))
+    zero_fills: defaultdict[int, list[slice]] = field(default_factory=lambda: defaultdict(list))
 
 
-class _Parts(NamedTuple):
-    """Columns, with a row for each picture or latent that is wanted. An absent one has length 0."""
+class _LocatedPayloads(NamedTuple):
+    """The payloads that are needed from one dataset's picture shards, or from its latent shards."""
 
-    group: Ints
-    batch: Ints
-    shard: Ints
-    offset: Ints
-    length: Ints
-    checksum: Array
-    target: Ints
-    form: Ints
-
-    def take(self, which: Array) -> "_Parts":
-        return _Parts(*(column[which] for column in self))
+    shard_set: Content
+    shards: Sequence[Shard]
+    payloads: PayloadTable
 
 
-def plan_reads(mixture: Mixture, layout: SlotLayout, samples: Samples) -> ReadPlan:
+def episode_payload_key(mixture: Mixture, batch_row: Ints | int, column: Ints | int) -> Ints | int:
+    """Number the payloads of whole episodes, which vary in size and so have no address in the batch buffer.
+
+    Args:
+        mixture: Gives the number of cameras that have latents.
+        batch_row: The episode's row in its batch.
+        column: A camera's index for its latent, or the number of cameras for the episode's metadata.
+
+    Returns:
+        A key that is unique within the batch. Arrays broadcast.
+    """
+    columns = len(mixture.latent_slots) + 1
+    return batch_row * columns + column
+
+
+def plan_reads(mixture: Mixture, layout: BatchLayout, samples: SampleTable) -> ReadPlan:
+    """Plan the reads for some samples.
+
+    Args:
+        mixture: The datasets.
+        layout: Where a batch's arrays lie in its buffer.
+        samples: The samples, which may be from several datasets and for several batches.
+    """
     plan = ReadPlan()
     for dataset in np.unique(samples.dataset).tolist():
-        view, own = mixture.views[dataset], samples.where(samples.dataset == dataset)
+        view = mixture.views[dataset]
+        dataset_samples = samples.where(samples.dataset == dataset)
+        table_rows = view.selection.rows(dataset_samples.sample)
+        located = []
+        if mixture.slots or mixture.depth_slots:
+            located.append(_locate_pictures(mixture, dataset, layout, dataset_samples, table_rows))
+        if view.layer:
+            located.append(_locate_latents(mixture, dataset, layout, dataset_samples, table_rows))
+
+        # A step's numbers lie between its pictures and the next step's, and must not split a read.
         manifest = view.version.manifest
-        gap = MAX_GAP + NumbersLayout(manifest.state.width, manifest.action.width, manifest.chunk).json_offset
-        for content, shards, parts in _wanted(mixture, dataset, layout, own):
-            absent = parts.take(parts.length == 0)
-            columns = (absent.batch.tolist(), absent.target.tolist(), absent.form.tolist())
-            for batch, target, form in zip(*columns, strict=True):
-                if (size := content.forms[form].size) is not None:
-                    plan.blanks[batch].append(slice(target, target + size))
-            plan.reads += _merge(content, shards, parts.take(parts.length > 0), gap)
+        numbers_bytes = NumbersLayout(manifest.state.width, manifest.action.width, manifest.chunk).json_offset
+        max_gap = MAX_GAP + numbers_bytes
+        for shard_set, shards, payloads in located:
+            _add_zero_fills(plan, shard_set, payloads.take(payloads.length == 0))
+            plan.reads += merge_into_reads(shard_set, shards, payloads.take(payloads.length > 0), max_gap)
     return plan
 
 
-def _wanted(
-    mixture: Mixture, dataset: int, layout: SlotLayout, samples: Samples
-) -> Iterator[tuple[Content, Sequence[Shard], _Parts]]:
-    """What one dataset's samples need from its shards of pictures, and from those of its layer."""
-    view = mixture.views[dataset]
-    storage = view.version.storage
-    rows = view.selection.rows(samples.sample)
-    if mixture.slots or mixture.depth_slots:
-        yield _fields(mixture, dataset, layout, samples, rows)
-    if view.layer:
-        entries = view.version.table(view.layer.index).take(view.records(rows))[:, None]
-        ranges = [mixture.latent_cameras[dataset].get(slot) for slot in range(len(mixture.latent_slots))]
-        row = samples.row[:, None, None]
-        if view.layer.stride:
-            content = Content(storage, (Form(layout.areas["latent"].item_bytes(2)),))
-            targets = layout.areas["latent"].offset_of(row, np.arange(len(ranges)))
-        else:
-            ranges.append(MEMBERS)
-            content = Content(storage, (Form(None),))
-            targets = loose_key(mixture, row, np.arange(len(ranges)))
-        yield content, view.layer.shards, _parts(samples, entries, ranges, targets)
+def _add_zero_fills(plan: ReadPlan, shard_set: Content, absent: PayloadTable) -> None:
+    columns = (absent.batch.tolist(), absent.target.tolist(), absent.format_index.tolist())
+    for batch, target, format_index in zip(*columns, strict=True):
+        size = shard_set.formats[format_index].decoded_size
+        if size is not None:
+            plan.zero_fills[batch].append(slice(target, target + size))
 
 
-def _fields(
-    mixture: Mixture, dataset: int, layout: SlotLayout, samples: Samples, rows: Ints
-) -> tuple[Content, Sequence[Shard], _Parts]:
-    """Pictures and depth maps together, so that those of a step share a request."""
+def _locate_pictures(
+    mixture: Mixture, dataset: int, layout: BatchLayout, samples: SampleTable, table_rows: Ints
+) -> _LocatedPayloads:
+    """Locate pictures and depth maps together, so that those of one step can share a request."""
     view = mixture.views[dataset]
     manifest = view.version.manifest
-    fields = manifest.fields
-    forms: list[Form] = []
-    parts = []
-    for stack in mixture.stacks:
-        steps, _ = view.window(rows, sum(stack.keys.values(), ()))
-        entries = view.version.entries(steps.ravel()).reshape(steps.shape)
-        row, slots = samples.row[:, None, None], np.arange(len(stack.slots))
-        areas = ((layout.areas[key], np.arange(len(offsets))[:, None]) for key, offsets in stack.keys.items())
-        targets = np.concatenate([area.offset_of(row, step, slots) for area, step in areas], axis=1)
+    batch_rows = samples.batch_row[:, None, None]
+    formats: list[PayloadFormat] = []
+    tables = []
+    for stack in mixture.stacks:  # the pictures, and then any depth maps
+        # `stack.keys` gives the time offsets of each batch key, such as "image_history" and "image".
+        all_offsets = tuple(chain.from_iterable(stack.keys.values()))
+        step_rows, _ = view.window(table_rows, all_offsets)
+        index_entries = view.version.entries(step_rows.ravel()).reshape(step_rows.shape)
 
-        places = [stack.fields[dataset].get(slot) for slot in slots.tolist()]
-        parts.append(_parts(samples, entries, places, targets, range(len(forms), len(forms) + len(places))))
-        size = layout.areas[stack.kind].item_bytes(3)
-        for place in places:
-            decode = None if place is None else decoder(fields[place], mixture.size, manifest.resize)
-            forms.append(Form(size, decode))
-    joined = _Parts(*map(np.concatenate, zip(*parts, strict=True)))
-    return Content(view.version.storage, tuple(forms)), manifest.shards, joined
+        cameras = np.arange(len(stack.slots))
+        targets_by_key = []
+        for key, offsets in stack.keys.items():
+            steps = np.arange(len(offsets))[:, None]
+            targets_by_key.append(layout.arrays[key].offset_of(batch_rows, steps, cameras))
+        targets = np.concatenate(targets_by_key, axis=1)
+
+        # Each camera has a format of its own, since cameras may be stored at different sizes.
+        stored_cameras = [stack.fields[dataset].get(camera) for camera in cameras.tolist()]
+        format_indices = len(formats) + cameras
+        picture_bytes = layout.arrays[stack.kind].item_bytes(indexed_axes=3)
+        for stored_camera in stored_cameras:
+            decode = None
+            if stored_camera is not None:
+                decode = choose_decoder(manifest.fields[stored_camera], mixture.size, manifest.resize)
+            formats.append(PayloadFormat(picture_bytes, decode))
+        tables.append(_payload_table(samples, index_entries, stored_cameras, targets, format_indices))
+
+    shard_set = Content(view.version.storage, tuple(formats))
+    return _LocatedPayloads(shard_set, manifest.shards, PayloadTable.concatenate(tables))
 
 
-def _parts(samples: Samples, entries: Array, ranges: list[int | None], targets: Ints, forms: int | range = 0) -> _Parts:
-    """`entries` (N, steps) are rows of an index, and `targets` (N, steps, ranges) say where their `ranges` go.
+def _locate_latents(
+    mixture: Mixture, dataset: int, layout: BatchLayout, samples: SampleTable, table_rows: Ints
+) -> _LocatedPayloads:
+    view = mixture.views[dataset]
+    assert view.layer
+    index_entries = view.version.table(view.layer.index).take(view.records(table_rows))
+    ranges = [mixture.latent_cameras[dataset].get(camera) for camera in range(len(mixture.latent_slots))]
+    batch_rows = samples.batch_row[:, None, None]
+    if view.layer.stride:
+        # A layer of clips, whose latents have a fixed size and go into the batch buffer.
+        latent = layout.arrays["latent"]
+        payload_format = PayloadFormat(decoded_size=latent.item_bytes(indexed_axes=2))
+        targets = latent.offset_of(batch_rows, np.arange(len(ranges)))
+    else:
+        # A layer of whole episodes, whose latents vary in size and need the episode's metadata.
+        ranges.append(_METADATA_RANGE)
+        payload_format = PayloadFormat(decoded_size=None)
+        targets = episode_payload_key(mixture, batch_rows, np.arange(len(ranges)))
+    payloads = _payload_table(samples, index_entries[:, None], ranges, targets, format_indices=0)
+    return _LocatedPayloads(Content(view.version.storage, (payload_format,)), view.layer.shards, payloads)
 
-    A range of None is a camera that the dataset lacks.
+
+def _payload_table(
+    samples: SampleTable, index_entries: Array, ranges: list[int | None], targets: Ints, format_indices: Ints | int
+) -> PayloadTable:
+    """List one payload for each sample, step and range.
+
+    Args:
+        samples: N samples of one dataset.
+        index_entries: (N, steps), the index's entries for each sample's steps.
+        ranges: R indices into an entry's list of byte ranges. None is a camera that the dataset lacks.
+        targets: (N, steps, R), where each payload goes in its batch.
+        format_indices: Each range's format, (R,), or one for all.
     """
-    chosen = np.array([each or 0 for each in ranges], np.int64)
-    present = np.array([each is not None for each in ranges], bool)
-    columns = np.broadcast_arrays(
-        samples.group[:, None, None],
-        samples.batch[:, None, None],
-        entries["shard"][..., None].astype(np.int64),
-        entries["offset"][..., chosen].astype(np.int64),
-        entries["length"][..., chosen].astype(np.int64) * present,
-        entries["xxh3"][..., chosen],
-        targets,
-        np.array(forms, np.int64),
+    # A camera that the dataset lacks looks up range 0, and then gets length 0, which marks a payload as absent.
+    is_stored = np.array([index is not None for index in ranges], bool)
+    range_indices = np.array([0 if index is None else index for index in ranges], np.int64)
+    stored_lengths = index_entries["length"][..., range_indices].astype(np.int64)
+    unbroadcast = PayloadTable(
+        read_group=samples.read_group[:, None, None],
+        batch=samples.batch[:, None, None],
+        shard=index_entries["shard"][..., None].astype(np.int64),
+        offset=index_entries["offset"][..., range_indices].astype(np.int64),
+        length=np.where(is_stored, stored_lengths, 0),
+        checksum=index_entries["xxh3"][..., range_indices],
+        target=targets,
+        format_index=np.array(format_indices, np.int64),
     )
-    return _Parts(*(column.ravel() for column in columns))
-
-
-def _merge(content: Content, shards: Sequence[Shard], parts: _Parts, max_gap: int) -> list[Read]:
-    """One read for the parts of a group that lie side by side."""
-    if not len(parts.offset):
-        return []
-    parts = parts.take(np.lexsort((parts.offset, parts.shard, parts.group)))
-    stops = parts.offset + parts.length
-    gaps = np.append(0, parts.offset[1:] - stops[:-1])
-    begins_read = _changes(parts.group) | _changes(parts.shard) | (gaps > max_gap)
-    stretch_starts = parts.offset[begins_read][np.cumsum(begins_read) - 1]
-    begins_read |= _changes((parts.offset - stretch_starts) // _MAX_READ)
-    firsts = np.flatnonzero(begins_read)
-
-    # A disk can put a part straight into one place of one batch, if it goes there as it is.
-    is_shared = ~begins_read & ((gaps < 0) | _changes(parts.batch))
-    plain_sizes = np.array([form.size if form.size and not form.decode else -1 for form in content.forms])
-    in_place = ~np.logical_or.reduceat(is_shared | (parts.length != plain_sizes[parts.form]), firsts)
-    in_place &= np.diff(firsts, append=len(stops)) <= _MAX_IN_PLACE
-    in_place &= content.storage.is_local
-
-    columns = (parts.shard[firsts], parts.offset[firsts], np.maximum.reduceat(stops, firsts), in_place)
-    reads = [
-        Read(content, shards[shard].path, start, stop, is_in_place)
-        for shard, start, stop, is_in_place in zip(*(column.tolist() for column in columns), strict=True)
-    ]
-    _hand_out(parts, np.cumsum(begins_read) - 1, reads)
-    return reads
-
-
-def _hand_out(parts: _Parts, owners: Ints, reads: list[Read]) -> None:
-    """Give each read its parts, by batch. `owners` has each part's read."""
-    order = np.lexsort((parts.batch, owners))
-    parts, owners = parts.take(order), owners[order]
-    described = (parts.offset, parts.length, parts.checksum, parts.target, parts.form)
-    listed = list(map(Part, *(column.tolist() for column in described)))
-    firsts = np.flatnonzero(_changes(owners) | _changes(parts.batch))
-    columns = (owners[firsts], parts.batch[firsts], firsts, np.append(firsts[1:], len(listed)))
-    for owner, batch, first, stop in zip(*(column.tolist() for column in columns), strict=True):
-        reads[owner].parts[batch] = listed[first:stop]
-
-
-def _changes(values: Ints) -> Array:
-    """True for the first value, and for each that differs from the one before it."""
-    return np.append(True, values[1:] != values[:-1])
+    return PayloadTable._make(column.ravel() for column in np.broadcast_arrays(*unbroadcast))

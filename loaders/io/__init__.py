@@ -1,1 +1,1 @@
-"""Byte ranges from a disk, an object store or the cache."""
+"""Reads byte ranges of shards from a file system, an object store or the disk cache, and verifies their checksums."""

@@ -1,4 +1,8 @@
-"""Reading shards from a local or network file system."""
+"""Reads byte ranges of shards from a local or network file system.
+
+Bytes that are in the page cache are copied at once, on the caller's thread. All other reads go to a thread pool, so
+that many wait for the device at the same time. With direct I/O (O_DIRECT) the page cache is bypassed.
+"""
 
 import errno
 import mmap
@@ -10,142 +14,182 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from roboshard.errors import StorageError
-from roboshard.loaders.io.reads import Bytes, Counts, Read
+from roboshard.loaders.io.reads import Bytes, Read, ReadCounts
 
-_THREADS = 16  # that wait for the device
+# A read in place that a thread is making, and the number of bytes that it will have read.
+PendingRead = tuple[Read, "Future[int]"]
+
+_ShardKey = tuple[str, str]  # a store's location, and a shard's path in it
+
+_THREADS = 16
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_NOWAIT = getattr(os, "RWF_NOWAIT", None)
+_RWF_NOWAIT = getattr(os, "RWF_NOWAIT", None)  # makes a read fail if it would have to wait for the device
 
-_kept_open: set[int] = set()  # by all of this process's readers
+# The descriptors that all the DiskReaders of this process keep open, since they share one limit on open files.
+_process_descriptors: set[int] = set()
 
 
 def page_aligned(size: int) -> Bytes:
+    """Allocate `size` uninitialized bytes that start on a page boundary, as direct I/O requires."""
     memory = np.empty(size + mmap.PAGESIZE, np.uint8)
     start = -memory.ctypes.data % mmap.PAGESIZE
     return memory[start : start + size]
 
 
-def _close_all(descriptors: dict[tuple[str, str], int]) -> None:
+def _close_all(descriptors: dict[_ShardKey, int]) -> None:
     for descriptor in descriptors.values():
-        _kept_open.discard(descriptor)
+        _process_descriptors.discard(descriptor)
         os.close(descriptor)
 
 
 class DiskReader:
-    """What the page cache has is copied at once, and threads wait for the rest. Safe for several threads."""
+    """Reads shards on a file system. It is safe for several threads.
 
-    def __init__(self, direct: bool, counts: Counts) -> None:
-        """`direct` bypasses the page cache, where the file system can."""
-        self._direct = direct and bool(_O_DIRECT)
-        self._can_scatter = True
+    Args:
+        direct_io: Whether to bypass the page cache, where the file system allows it.
+        counts: The totals to which it adds its requests and bytes.
+    """
+
+    def __init__(self, direct_io: bool, counts: ReadCounts) -> None:
+        self._direct_io = direct_io and bool(_O_DIRECT)
+        self._can_scatter = True  # until the file system refuses a direct read into several buffers
         self._counts = counts
-        self._open: dict[tuple[str, str], int] = {}
-        # Other shards are opened for one read, by a thread, so that a batch of any size stays within the limit.
-        self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self._gap = page_aligned(0).data
+        self._descriptors: dict[_ShardKey, int] = {}
+        # Shards stay open up to a quarter of the limit on open files. Any others are opened for a single read.
+        open_file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._max_descriptors = open_file_limit // 4
+        self._scratch = page_aligned(0).data
         self._threads = ThreadPoolExecutor(_THREADS)
-        weakref.finalize(self, _close_all, self._open).atexit = False
+        weakref.finalize(self, _close_all, self._descriptors).atexit = False
 
     def fetch(self, read: Read, start: int, stop: int) -> "Future[Bytes]":
-        """Begin to read a range into memory of its own. The result is shorter if the shard is."""
+        """Start reading a byte range into new memory.
+
+        Args:
+            read: Names the shard.
+            start: The first byte to read.
+            stop: The byte after the last.
+
+        Returns:
+            A future of the bytes. They are fewer if the shard ends early.
+        """
         self._counts.requests += 1
         self._counts.bytes += stop - start
-        data = np.empty(0 if self._direct else stop - start, np.uint8)
-        if not self._from_page_cache(read, [data.data], start, stop):
-            return self._threads.submit(self._read_range, read, start, stop)
-        done: Future[Bytes] = Future()
-        done.set_result(data)
-        return done
+        if not self._direct_io:
+            data = np.empty(stop - start, np.uint8)
+            if self._try_page_cache(read, [data.data], start, stop):
+                done: Future[Bytes] = Future()
+                done.set_result(data)
+                return done
+        return self._threads.submit(self._read_range, read, start, stop)
 
-    def read_in_place(self, reads: list[Read], batch: int, slot: memoryview) -> list[tuple[Read, "Future[int]"]]:
-        """Have the kernel put each part straight into its batch.
+    def read_in_place(self, reads: list[Read], batch: int, buffer: memoryview) -> list[PendingRead]:
+        """Have the kernel write each payload (a picture or a latent) straight into its batch.
 
-        Returns the reads that are not yet done and checked. Each future gives the bytes that the shard had for it.
+        Args:
+            reads: Those of the batch whose `in_place` is true.
+            batch: The batch's number.
+            buffer: The batch's memory.
+
+        Returns:
+            The reads that went to a thread, which the caller must wait for and verify. The others came from the page
+            cache, and are complete and verified.
         """
         self._counts.requests += len(reads)
         self._counts.bytes += sum(read.stop - read.start for read in reads)
-        # All are prepared first, since each copy empties the processor's caches and so slows what follows it.
-        prepared = [(read, self._buffers(read, batch, slot)) for read in reads]
-        return [
-            (read, self._threads.submit(self._scatter, read, buffers))
-            for read, buffers in prepared
-            if not self._from_page_cache(read, buffers, read.start, read.stop) or read.wrong_in_place(batch, slot)
-        ]
+        # All lists are built before the first copy, which would push what they are built from out of the CPU's caches.
+        scatter_lists = [self._scatter_list(read, batch, buffer) for read in reads]
+        pending = []
+        for read, pieces in zip(reads, scatter_lists, strict=True):
+            was_cached = self._try_page_cache(read, pieces, read.start, read.stop)
+            if not was_cached or read.find_corrupt_payload(batch, buffer):
+                pending.append((read, self._threads.submit(self._read_scattered, read, pieces)))
+        return pending
 
-    def _buffers(self, read: Read, batch: int, slot: memoryview) -> list[memoryview]:
-        """Each part's memory in the slot, and scratch memory for what lies between two."""
-        buffers = []
+    def _scatter_list(self, read: Read, batch: int, buffer: memoryview) -> list[memoryview]:
+        """List the memory for each consecutive piece of a read: the batch's for a payload, and scratch for a gap."""
+        pieces = []
         position = read.start
-        for offset, length, _, target, _ in read.parts[batch]:
+        for offset, length, _, target, _ in read.payloads[batch]:
             if offset > position:
-                buffers.append(self._scratch(offset - position))
-            buffers.append(slot[target : target + length])
+                pieces.append(self._scratch_memory(offset - position))
+            pieces.append(buffer[target : target + length])
             position = offset + length
-        return buffers
+        return pieces
 
-    def _scratch(self, size: int) -> memoryview:
-        gap = self._gap
-        if len(gap) < size:
-            gap = self._gap = page_aligned(size).data
-        return gap[:size]
+    def _scratch_memory(self, size: int) -> memoryview:
+        """Return memory for bytes that are thrown away. Nothing reads it, so all reads share it."""
+        scratch = self._scratch  # held locally, since another thread may replace it
+        if len(scratch) < size:
+            scratch = page_aligned(size).data
+            self._scratch = scratch
+        return scratch[:size]
 
-    def _from_page_cache(self, read: Read, buffers: list[memoryview], start: int, stop: int) -> bool:
-        """Fill the buffers, if that can be done without waiting for a device."""
-        descriptor = self._open.get((read.content.storage.location, read.path))
-        if descriptor is None or self._direct or _NOWAIT is None:
+    def _try_page_cache(self, read: Read, pieces: list[memoryview], start: int, stop: int) -> bool:
+        """Fill `pieces` if that needs no wait for the device, and return whether all were filled."""
+        descriptor = self._descriptors.get((read.shard_set.storage.location, read.path))
+        if descriptor is None or self._direct_io or _RWF_NOWAIT is None:
             return False
         try:
-            return os.preadv(descriptor, buffers, start, _NOWAIT) == stop - start
+            return os.preadv(descriptor, pieces, start, _RWF_NOWAIT) == stop - start
         except (OSError, NotImplementedError):
             return False
 
-    # All that follows runs in the threads.
+    # The methods below run in the thread pool.
 
-    def _scatter(self, read: Read, buffers: list[memoryview]) -> int:
-        """Fill the buffers, and return the number of bytes that the shard had for them."""
+    def _read_scattered(self, read: Read, pieces: list[memoryview]) -> int:
+        """Fill `pieces` with the read's range, and return the number of bytes that were read."""
         if self._can_scatter:
-            count = self._pread(read, buffers, read.start, self._direct)
-            if count is not None:
-                return count
-            self._can_scatter = False  # the pictures are not whole sectors of this device
+            bytes_read = self._preadv(read, pieces, read.start, self._direct_io)
+            if bytes_read is not None:
+                return bytes_read
+            # Direct I/O needs each piece to be whole sectors of the device, and these pictures are not.
+            self._can_scatter = False
         data = self._read_range(read, read.start, read.stop)
         if len(data) == read.stop - read.start:
             position = 0
-            for buffer in buffers:
-                buffer[:] = data[position : position + len(buffer)].data
-                position += len(buffer)
+            for piece in pieces:
+                piece[:] = data[position : position + len(piece)].data
+                position += len(piece)
         return len(data)
 
     def _read_range(self, read: Read, start: int, stop: int) -> Bytes:
-        """It reads whole pages, as a direct read must."""
-        before = start % mmap.PAGESIZE
-        after = -stop % mmap.PAGESIZE
-        pages = page_aligned(before + stop - start + after)
-        count = self._pread(read, [pages.data], start - before, self._direct)
-        if count is None:
-            count = self._pread(read, [pages.data], start - before, direct=False)
-        return pages[:count][before : before + stop - start]
+        """Return a byte range. The whole pages around it are read, as direct I/O requires."""
+        aligned_start = start - start % mmap.PAGESIZE
+        aligned_stop = stop + -stop % mmap.PAGESIZE
+        pages = page_aligned(aligned_stop - aligned_start)
+        bytes_read = self._preadv(read, [pages.data], aligned_start, self._direct_io)
+        if bytes_read is None:
+            bytes_read = self._preadv(read, [pages.data], aligned_start, direct_io=False)
+        return pages[:bytes_read][start - aligned_start : stop - aligned_start]
 
-    def _pread(self, read: Read, buffers: list[memoryview], offset: int, direct: bool) -> int | None:
-        """The number of bytes that were read, or None if the file system refuses this as a direct read."""
-        key = (read.content.storage.location, read.path)
-        is_usual = direct == self._direct
+    def _preadv(self, read: Read, pieces: list[memoryview], offset: int, direct_io: bool) -> int | None:
+        """Fill `pieces` from `offset` on. Returns the bytes read, or None if the file system refuses direct I/O."""
+        key = (read.shard_set.storage.location, read.path)
+        # The descriptors that stay open all have this reader's own mode, so a fallback read opens the shard anew.
+        is_own_mode = direct_io == self._direct_io
         try:
-            if is_usual and key in self._open:
-                return os.preadv(self._open[key], buffers, offset)
-            descriptor = os.open(read.url, os.O_RDONLY | (_O_DIRECT if direct else 0))
-            has_room = is_usual and len(_kept_open) < self._most_open
-            is_kept = has_room and self._open.setdefault(key, descriptor) == descriptor
-            if is_kept:
-                _kept_open.add(descriptor)
+            if is_own_mode and key in self._descriptors:
+                return os.preadv(self._descriptors[key], pieces, offset)
+            descriptor = os.open(read.url, os.O_RDONLY | (_O_DIRECT if direct_io else 0))
+            stays_open = is_own_mode and self._keep_open(key, descriptor)
             try:
-                return os.preadv(descriptor, buffers, offset)
+                return os.preadv(descriptor, pieces, offset)
             finally:
-                if not is_kept:
+                if not stays_open:
                     os.close(descriptor)
         except FileNotFoundError:
-            raise read.damaged("is missing") from None
+            raise read.damage_error("is missing") from None
         except OSError as error:
-            if direct and error.errno == errno.EINVAL:
+            if direct_io and error.errno == errno.EINVAL:
                 return None
             raise StorageError(f"Cannot read {read.url}: {error.strerror}.") from None
+
+    def _keep_open(self, key: _ShardKey, descriptor: int) -> bool:
+        """Keep a shard's descriptor for later reads. Returns False at the limit, or if another thread was first."""
+        if len(_process_descriptors) >= self._max_descriptors:
+            return False
+        if self._descriptors.setdefault(key, descriptor) != descriptor:
+            return False
+        _process_descriptors.add(descriptor)
+        return True

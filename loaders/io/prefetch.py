@@ -1,4 +1,12 @@
-"""Starting reads before their batches need them, and holding their bytes until the last of those batches is made."""
+"""Starts a worker's reads of shards ahead of the batches that need them, within a memory budget.
+
+A read is one request for a byte range that covers some payloads (pictures, depth maps or latents). There are two kinds:
+
+- A read in place goes from a file system straight into its batch's buffer. It can only start once the batch has a
+  buffer, and it takes nothing from the budget.
+- A buffered read goes into memory of its own. It starts as early as the budget allows, may serve several batches, and
+  gives its memory back to the budget when the last of them is finished.
+"""
 
 import heapq
 import itertools
@@ -7,110 +15,165 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from roboshard.loaders.io.disk import PendingRead
 from roboshard.loaders.io.readers import Readers
-from roboshard.loaders.io.reads import Bytes, Destination, Part, Read
+from roboshard.loaders.io.reads import BatchTarget, Bytes, Payload, Read
 
 
-class _Range(NamedTuple):
-    """Bytes of a shard that are here or on their way."""
+class _FetchedRange(NamedTuple):
+    """The bytes of a shard from `start` up to `stop`, which have arrived or are on their way."""
 
     start: int
     stop: int
-    data: "Future[Bytes] | None"  # None if the cache has every part
+    data: "Future[Bytes] | None"
+
+
+_NOTHING_FETCHED = _FetchedRange(start=0, stop=0, data=None)  # for a read whose payloads are all in the disk cache
 
 
 class Prefetcher:
-    def __init__(self, readers: Readers, budget: int) -> None:
-        """`budget` is the most bytes that it holds, unless one batch alone needs more."""
-        self._readers = readers
-        self._room = budget
-        self._by_batch: defaultdict[int, list[Read]] = defaultdict(list)
-        self._waiting: list[tuple[int, int, Read]] = []  # a heap, by the first batch that needs each, then by arrival
+    """Gets each batch's payloads into its memory, verified.
+
+    For each batch, in order, call `add` with its reads, then `begin_batch`, then `finish_batch`. The first two may run
+    several batches ahead of the third.
+
+    Args:
+        fetcher: Makes the requests.
+        budget: The most bytes that buffered reads hold at a time. The reads of the batch that is being finished start
+            even if they exceed it.
+    """
+
+    def __init__(self, fetcher: Readers, budget: int) -> None:
+        self._fetcher = fetcher
+        self._free_bytes = budget  # negative while one batch needs more than the budget
+        self._reads_by_batch: defaultdict[int, list[Read]] = defaultdict(list)
+        # Buffered reads that have not started, as a heap of (first batch that needs it, order of arrival, read).
+        self._queue: list[tuple[int, int, Read]] = []
         self._arrivals = itertools.count()
-        self._started: dict[Read, _Range] = {}
-        self._on_disk: dict[int, list[tuple[Read, Future[int]]]] = {}  # reads in place, by batch
+        self._fetched: dict[Read, _FetchedRange] = {}  # buffered reads that have started and are still needed
+        self._pending_in_place: dict[int, list[PendingRead]] = {}  # by batch
 
     def add(self, reads: Iterable[Read]) -> None:
+        """Register reads for later batches, without starting any."""
         for read in reads:
-            for batch in read.parts:
-                self._by_batch[batch].append(read)
+            for batch in read.payloads:
+                self._reads_by_batch[batch].append(read)
             if not read.in_place:
-                heapq.heappush(self._waiting, (min(read.parts), next(self._arrivals), read))
+                first_batch = min(read.payloads)
+                heapq.heappush(self._queue, (first_batch, next(self._arrivals), read))
 
-    def start_reads(self, batch: int) -> None:
-        """Start all that this batch needs, and as many later ones as there is room for."""
-        while self._waiting:
-            first_batch, _, read = self._waiting[0]
-            if first_batch > batch and read.stop - read.start > self._room:
+    def start_buffered_reads(self, current_batch: int) -> None:
+        """Start every buffered read that `current_batch` needs, and then later ones for as long as they fit."""
+        while self._queue:
+            first_batch, _, read = self._queue[0]
+            is_needed_now = first_batch <= current_batch
+            fits_in_budget = read.stop - read.start <= self._free_bytes
+            if not (is_needed_now or fits_in_budget):
                 return
-            heapq.heappop(self._waiting)
-            started = self._started[read] = self._start(read)
-            self._room -= started.stop - started.start
+            heapq.heappop(self._queue)
+            fetched = self._fetch_uncached(read)
+            self._fetched[read] = fetched
+            self._free_bytes -= fetched.stop - fetched.start
 
-    def begin(self, batch: int, slot: memoryview) -> bool:
-        """Start the reads that go straight into a batch's slot. Returns whether any has to wait for a disk."""
-        in_place = [read for read in self._by_batch[batch] if read.in_place]
-        self._on_disk[batch] = self._readers.disk.read_in_place(in_place, batch, slot)
-        return bool(self._on_disk[batch])
+    def begin_batch(self, batch: int, buffer: memoryview) -> bool:
+        """Start a batch's reads in place.
 
-    def finish(self, batch: int, destination: Destination) -> None:
-        """Wait until all of a batch's parts are where they go, each checked."""
-        self.start_reads(batch)
-        for read, count in self._on_disk.pop(batch):
-            if count.result() < read.stop - read.start:
-                raise read.cut_short()
-            if wrong := read.wrong_in_place(batch, destination.slot):
-                raise read.mismatch(wrong)
-        for read in self._by_batch.pop(batch):
-            if not read.in_place:
-                self._deliver(read, read.parts.pop(batch), destination)
-                if not read.parts:
-                    start, stop, _ = self._started.pop(read)
-                    self._room += stop - start
-                    self.start_reads(batch)
+        Args:
+            batch: The batch's number.
+            buffer: Its buffer.
+
+        Returns:
+            Whether any of these reads is waiting for the disk, because the page cache did not have its bytes.
+        """
+        reads = [read for read in self._reads_by_batch[batch] if read.in_place]
+        pending = self._fetcher.disk.read_in_place(reads, batch, buffer)
+        self._pending_in_place[batch] = pending
+        return bool(pending)
+
+    def finish_batch(self, batch: int, target: BatchTarget) -> None:
+        """Wait until all of a batch's payloads are verified and written.
+
+        Args:
+            batch: The batch's number.
+            target: Its memory, with the buffer that `begin_batch` was given.
+
+        Raises:
+            DamagedError: A shard is missing or cut short, or a payload fails its checksum.
+            StorageError: A shard cannot be read.
+        """
+        self.start_buffered_reads(batch)
+
+        for read, bytes_read in self._pending_in_place.pop(batch):
+            if bytes_read.result() < read.stop - read.start:
+                raise read.truncation_error()
+            corrupt = read.find_corrupt_payload(batch, target.buffer)
+            if corrupt is not None:
+                raise read.checksum_error(corrupt)
+
+        for read in self._reads_by_batch.pop(batch):
+            if read.in_place:
+                continue
+            self._write_with_retry(read, read.payloads.pop(batch), target)
+            if not read.payloads:
+                # No later batch needs this read, so its memory can go to the next reads in the queue.
+                start, stop, _ = self._fetched.pop(read)
+                self._free_bytes += stop - start
+                self.start_buffered_reads(batch)
 
     def cancel(self) -> None:
-        for started in self._started.values():
-            if started.data:
-                started.data.cancel()
+        """Cancel the buffered reads that are still on their way."""
+        for fetched in self._fetched.values():
+            if fetched.data:
+                fetched.data.cancel()
 
-    def _start(self, read: Read) -> _Range:
-        cache = self._readers.cache
-        if not cache or read.content.storage.is_local:
-            return _Range(read.start, read.stop, self._readers.fetch(read, read.start, read.stop))
-        missing = [part for parts in read.parts.values() for part in parts if not cache.has(read.path, part)]
-        return self._fetch(read, missing) if missing else _Range(0, 0, None)
+    def _fetch_uncached(self, read: Read) -> _FetchedRange:
+        """Start a buffered read, narrowed to the payloads that the disk cache lacks."""
+        cache = self._fetcher.cache
+        if not cache or read.shard_set.storage.is_local:
+            return _FetchedRange(read.start, read.stop, self._fetcher.fetch(read, read.start, read.stop))
+        all_payloads = itertools.chain.from_iterable(read.payloads.values())
+        uncached = [payload for payload in all_payloads if not cache.has(read.path, payload)]
+        return self._fetch_payloads(read, uncached) if uncached else _NOTHING_FETCHED
 
-    def _fetch(self, read: Read, parts: Sequence[Part]) -> _Range:
-        start = min(part.offset for part in parts)
-        stop = max(part.offset + part.length for part in parts)
-        return _Range(start, stop, self._readers.fetch(read, start, stop))
+    def _fetch_payloads(self, read: Read, payloads: Sequence[Payload]) -> _FetchedRange:
+        """Start one request for the smallest range that covers these payloads."""
+        start = min(payload.offset for payload in payloads)
+        stop = max(payload.offset + payload.length for payload in payloads)
+        return _FetchedRange(start, stop, self._fetcher.fetch(read, start, stop))
 
-    def _deliver(self, read: Read, parts: list[Part], destination: Destination) -> None:
-        wrong = self._place(read, parts, self._started[read], destination)
-        if wrong and not read.content.storage.is_local:  # bytes can also be damaged on their way, or in the cache
-            self._readers.counts.retries += 1
-            wrong = self._place(read, wrong, self._fetch(read, wrong), destination)
-        if wrong:
-            raise read.mismatch(wrong[0])
+    def _write_with_retry(self, read: Read, payloads: list[Payload], target: BatchTarget) -> None:
+        corrupt = self._write_payloads(read, payloads, self._fetched[read], target)
+        if corrupt and not read.shard_set.storage.is_local:
+            # The damage may have happened on the network or in the cache, so these are downloaded once more.
+            self._fetcher.counts.retries += 1
+            corrupt = self._write_payloads(read, corrupt, self._fetch_payloads(read, corrupt), target)
+        if corrupt:
+            raise read.checksum_error(corrupt[0])
 
-    def _place(self, read: Read, parts: list[Part], fetched: _Range, destination: Destination) -> list[Part]:
-        """Take each part from the range, or else from the cache. Returns those whose bytes were wrong."""
-        cache = None if read.content.storage.is_local else self._readers.cache
-        wrong = []
-        downloaded = []
-        for part in parts:
-            if fetched.data and fetched.start <= part.offset < fetched.stop:
-                body = fetched.data.result()[part.offset - fetched.start :][: part.length]
-                if len(body) < part.length:
-                    raise read.cut_short()
-                if read.place(part, body, destination):
-                    downloaded.append((part, body))
-                    continue
-            elif cache and read.place(part, cache.get(read.path, part), destination):
-                self._readers.counts.cache_hits += 1
-                continue
-            wrong.append(part)
-        if cache and downloaded:
-            cache.keep(read.path, dict(downloaded))
-        return wrong
+    def _write_payloads(
+        self, read: Read, payloads: list[Payload], fetched: _FetchedRange, target: BatchTarget
+    ) -> list[Payload]:
+        """Write each payload from the fetched range, or from the cache if it is outside that range.
+
+        Payloads that were downloaded are added to the cache. Returns the payloads that failed their checksum.
+        """
+        cache = None if read.shard_set.storage.is_local else self._fetcher.cache
+        corrupt = []
+        to_cache = []
+        for payload in payloads:
+            if fetched.data and fetched.start <= payload.offset < fetched.stop:
+                offset = payload.offset - fetched.start
+                stored = fetched.data.result()[offset : offset + payload.length]
+                if len(stored) < payload.length:
+                    raise read.truncation_error()
+                if read.verify_and_write(payload, stored, target):
+                    to_cache.append((payload, stored))
+                else:
+                    corrupt.append(payload)
+            elif cache and read.verify_and_write(payload, cache.get(read.path, payload), target):
+                self._fetcher.counts.cache_hits += 1
+            else:
+                corrupt.append(payload)
+        if cache and to_cache:
+            cache.put(read.path, dict(to_cache))
+        return corrupt

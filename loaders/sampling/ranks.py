@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and their agreement on what to read."""
+"""Finds this process's rank in a distributed job, and checks that all ranks will follow the same order of samples."""
 
 import itertools
 import os
@@ -9,28 +9,36 @@ from typing import Any
 from roboshard.config.settings import integer
 from roboshard.errors import ConfigError
 
-_PATIENCE = timedelta(minutes=30)  # another rank may still be fetching an index
-_loaders = itertools.count()  # ranks make their loaders in the same order
+_AGREEMENT_TIMEOUT = timedelta(minutes=30)  # another rank may still be downloading a dataset's index
+
+# All ranks make their loaders in the same order, so this number identifies one loader across them.
+_loader_numbers = itertools.count()
 
 
-def _process_group() -> Any:
+def _initialized_distributed() -> Any:
+    """Return the module `torch.distributed` if it has a process group, and otherwise None. It imports nothing."""
     distributed = sys.modules.get("torch.distributed")
-    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed
+    return None
 
 
 def is_slurm_task() -> bool:
-    """Whether srun started this process among several, and no torchrun or the like has given it a rank since.
+    """Return whether this process is one of several tasks that srun started, and so takes its rank from Slurm."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return False  # a launcher such as torchrun has assigned a rank since
+    # A command that is typed into `srun --pty bash` inherits the step's variables, but runs only once.
+    is_in_srun_terminal = "SLURM_PTY_PORT" in os.environ and os.isatty(0)
+    if is_in_srun_terminal and os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
+        return False
+    # A batch script is one process, and yet has SLURM_PROCID and SLURM_NTASKS. Only srun sets this variable.
+    return os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
 
-    A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process. Only a step has its own count.
-    """
-    has_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    # A shell from `srun --pty bash` has them as well, and what is typed into it runs once.
-    is_typed = "SLURM_PTY_PORT" in os.environ and os.isatty(0) and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
-    return not has_rank and not is_typed and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
 
-
-def _launched() -> tuple[Any, Any]:
-    if distributed := _process_group():
+def _rank_from_launcher() -> tuple[int | str | None, int | str | None]:
+    """Return the launcher's rank and world size, unchecked. Each is None if it is not known."""
+    distributed = _initialized_distributed()
+    if distributed:
         return distributed.get_rank(), distributed.get_world_size()
     if is_slurm_task():
         return os.environ.get("SLURM_PROCID"), os.environ["SLURM_STEP_NUM_TASKS"]
@@ -38,17 +46,71 @@ def _launched() -> tuple[Any, Any]:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """What is not given comes from torch.distributed, else from torchrun's variables, else from srun's."""
-    own, everyone = _launched()
-    world = integer(1)("world_size", everyone or 1 if world_size is None else world_size)
-    if rank is None and world > 1 and (own is None or str(everyone) != str(world)):
-        raise ConfigError(f"world_size is {world}, but this process's rank is not known. Pass rank=.")
-    return integer(0, world - 1)("rank", (own if world > 1 else 0) if rank is None else rank), world
+    """Fill in a rank and a world size from torch.distributed, else from torchrun's variables, else from srun's.
+
+    Args:
+        rank: This process's rank, or None to find it.
+        world_size: The number of ranks, or None to find it. Without a launcher it is 1.
+
+    Returns:
+        The rank and the world size.
+
+    Raises:
+        ConfigError: A value is out of range, or there are several ranks and this process's is not known.
+    """
+    launcher_rank, launcher_world_size = _rank_from_launcher()
+    if world_size is None:
+        world_size = integer(1)("world_size", launcher_world_size or 1)
+    else:
+        world_size = integer(1)("world_size", world_size)
+
+    parse_rank = integer(0, world_size - 1)
+    if rank is not None:
+        return parse_rank("rank", rank), world_size
+    if world_size == 1:
+        return 0, 1
+    if launcher_rank is None or str(launcher_world_size) != str(world_size):
+        raise ConfigError(f"world_size is {world_size}, but this process's rank is not known. Pass rank=.")
+    return parse_rank("rank", launcher_rank), world_size
 
 
-def _meeting_place() -> Any:
-    """The key-value store that the ranks already share. Unlike a collective, it needs no GPU to be chosen first."""
-    if distributed := _process_group():
+def check_agreement(rank: int, world_size: int, order_description: str) -> None:
+    """Check that all ranks will follow the same order. They would not if, say, a tag moved while they started.
+
+    Nothing is checked if the rank and world size are not the launcher's, or if the ranks share no key-value store.
+
+    Args:
+        rank: This process's rank.
+        world_size: The number of ranks.
+        order_description: Text that must be equal on all ranks.
+
+    Raises:
+        ConfigError: On every rank, if any two differ or one does not arrive.
+    """
+    if world_size == 1:
+        return
+    launcher_rank, launcher_world_size = _rank_from_launcher()
+    if str(launcher_rank) != str(rank) or str(launcher_world_size) != str(world_size):
+        return
+    store = _key_value_store()
+    if store is None:
+        return
+    try:
+        descriptions = _all_gather(store, rank, world_size, order_description)
+    except RuntimeError as error:
+        raise ConfigError(
+            f"Not every rank made this loader ({error}). For one rank alone, pass world_size=1."
+        ) from None
+    for other_rank, other_description in enumerate(descriptions):
+        if other_description != order_description:
+            problem = f"Rank {rank} would read {order_description}, and rank {other_rank} {other_description}"
+            raise ConfigError(f"{problem}. Give all ranks the same options, and pin versions as STORE@ID.")
+
+
+def _key_value_store() -> Any:
+    """Return the torch store that the ranks share, or None. Unlike a collective, it works before a GPU is chosen."""
+    distributed = _initialized_distributed()
+    if distributed:
         return distributed.distributed_c10d._get_default_store()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -57,26 +119,17 @@ def _meeting_place() -> Any:
     return None
 
 
-def check_agreement(rank: int, world_size: int, inputs: str) -> None:
-    """Raise on every rank if any two would follow different orders, as when a tag moved while they started."""
-    if world_size == 1 or tuple(map(str, _launched())) != (str(rank), str(world_size)):
-        return
-    if (store := _meeting_place()) is None:
-        return
-    prefix = f"roboshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_loaders)}"
-    keys = [f"{prefix}/{other}" for other in range(world_size)]
-    try:
-        store.set(keys[rank], inputs)
-        store.wait(keys, _PATIENCE)
-        answers = [answer.decode() for answer in store.multi_get(keys)]
-        # Rank 0 may be the store's host, and must not raise and exit before the others have read it.
-        store.set(f"{keys[rank]}/read", "")
-        store.wait([f"{key}/read" for key in keys] if rank == 0 else [f"{keys[rank]}/read"], _PATIENCE)
-    except RuntimeError as error:
-        raise ConfigError(
-            f"Not every rank made this loader ({error}). For one rank alone, pass world_size=1."
-        ) from None
-    for other, answer in enumerate(answers):
-        if answer != inputs:
-            found = f"Rank {rank} would read {inputs}, and rank {other} {answer}"
-            raise ConfigError(f"{found}. Give all ranks the same options, and pin versions as STORE@ID.")
+def _all_gather(store: Any, rank: int, world_size: int, text: str) -> list[str]:
+    """Publish this rank's text in the store, and return every rank's."""
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    prefix = f"roboshard/{restart}/{next(_loader_numbers)}"
+    keys = [f"{prefix}/{each_rank}" for each_rank in range(world_size)]
+    store.set(keys[rank], text)
+    store.wait(keys, _AGREEMENT_TIMEOUT)
+    texts = [value.decode() for value in store.multi_get(keys)]
+
+    # Rank 0 may host the store, so it must not raise and exit until all the others have read it.
+    done_keys = [f"{key}/read" for key in keys]
+    store.set(done_keys[rank], "")
+    store.wait(done_keys if rank == 0 else [done_keys[rank]], _AGREEMENT_TIMEOUT)
+    return texts

@@ -1,4 +1,4 @@
-"""Drawing a dataset's samples so that each episode has a given share of every epoch."""
+"""Implements `episode_weights`: draws a dataset's samples so that each episode gets a set fraction of every epoch."""
 
 from dataclasses import dataclass
 
@@ -8,34 +8,63 @@ from numpy.typing import NDArray
 from roboshard.loaders.sampling.permutation import derive_key, uniform
 from roboshard.transforms.chunking import Ints
 
+_DECIMALS = 6  # boundaries between episodes are rounded to these, so that floating-point error cannot move a draw
+
 
 @dataclass(frozen=True, eq=False)
 class EpisodeShares:
-    """Of the episodes that have a share. An epoch's draws are dealt out to them in order.
+    """Maps an epoch's draws from one dataset to samples, in proportion to the episodes' weights.
 
-    An episode gets its share to within one draw, and those that are rounded up change from epoch to epoch. It goes
-    round its samples from a random one on, and the next epoch takes up where that stopped.
+    The draws are numbered from 0, and each episode gets one consecutive block of them. A block's length is the
+    episode's exact fraction to within one draw, and which episodes are rounded up changes from epoch to epoch. An
+    episode's draws cycle through its samples from a random start. The next epoch continues about where they stopped.
+
+    Attributes:
+        first_samples: (E,), the index in the dataset of each episode's first sample. Only the E episodes that have
+            samples and a weight above 0 are listed.
+        sample_counts: (E,), the number of samples in each.
+        cumulative_weights: (E + 1,), rising from 0 to 1. An episode's fraction is the gap between two neighbours.
     """
 
-    firsts: Ints  # each one's first sample
-    counts: Ints  # and how many it has
-    bounds: NDArray[np.float64]  # the sum of the shares before each, and then 1
+    first_samples: Ints
+    sample_counts: Ints
+    cumulative_weights: NDArray[np.float64]
 
     @classmethod
     def of(cls, counts: Ints, weights: NDArray[np.float64]) -> "EpisodeShares":
-        """From every episode's number of samples, and its weight."""
-        drawn = (counts > 0) & (weights > 0)
-        sums = np.concatenate([[0.0], np.cumsum(weights[drawn])])
-        return cls((np.cumsum(counts) - counts)[drawn], counts[drawn], sums / sums[-1])
+        """Build it from all of a dataset's episodes.
 
-    def samples(self, key: int, epoch: int, draws: Ints, total: int) -> Ints:
-        """The sample for each of these among an epoch's `total` draws."""
-        offset = uniform(derive_key(key, "rounding"), np.array([epoch]), 1)[0, 0]
-        starts = np.ceil(np.round(self.bounds * total, 6) - offset).astype(np.int64)
-        episodes = starts.searchsorted(draws, side="right") - 1
-        counts = self.counts[episodes]
-        phases = uniform(derive_key(key, "phases"), episodes, 1)[:, 0] * counts
-        earlier = np.round((self.bounds[episodes + 1] - self.bounds[episodes]) * total * epoch)
-        return np.asarray(
-            self.firsts[episodes] + (draws - starts[episodes] + (phases + earlier).astype(np.int64)) % counts
-        )
+        Args:
+            counts: The number of samples in each episode.
+            weights: Each episode's weight, on any scale.
+        """
+        is_drawn = (counts > 0) & (weights > 0)
+        first_samples = np.cumsum(counts) - counts
+        cumulative = np.concatenate([[0.0], np.cumsum(weights[is_drawn])])
+        return cls(first_samples[is_drawn], counts[is_drawn], cumulative / cumulative[-1])
+
+    def samples(self, key: int, epoch: int, draws: Ints, draws_per_epoch: int) -> Ints:
+        """Look up the samples of some draws.
+
+        Args:
+            key: Seeds the rounding, and where each episode starts.
+            epoch: The epoch's number.
+            draws: (N,), each below `draws_per_epoch`.
+            draws_per_epoch: The number of samples that an epoch takes from this dataset.
+
+        Returns:
+            (N,), the index of each draw's sample in the dataset.
+        """
+        # Systematic sampling: one random offset for the epoch decides how all the boundaries are rounded.
+        rounding_offset = uniform(derive_key(key, "rounding"), np.array([epoch]), 1)[0, 0]
+        exact_starts = np.round(self.cumulative_weights * draws_per_epoch, _DECIMALS)
+        block_starts = np.ceil(exact_starts - rounding_offset).astype(np.int64)
+        episodes = block_starts.searchsorted(draws, side="right") - 1
+        offsets_in_block = draws - block_starts[episodes]
+
+        counts = self.sample_counts[episodes]
+        random_starts = uniform(derive_key(key, "phases"), episodes, 1)[:, 0] * counts
+        fractions = self.cumulative_weights[episodes + 1] - self.cumulative_weights[episodes]
+        drawn_before_epoch = np.round(fractions * draws_per_epoch * epoch)
+        epoch_starts = (random_starts + drawn_before_epoch).astype(np.int64)
+        return np.asarray(self.first_samples[episodes] + (epoch_starts + offsets_in_block) % counts)

@@ -1,1 +1,1 @@
-"""The processes that make batches ahead of time, in shared memory."""
+"""The worker processes that fill batches in shared memory, ahead of the training loop."""

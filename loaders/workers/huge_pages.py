@@ -1,4 +1,8 @@
-"""Shared memory in huge pages. A direct read into those is one transfer for the disk, and not one for every 4 kB."""
+"""Backs a range of shared memory with 2 MiB pages, on Linux.
+
+The loader does this for batch buffers that it fills with direct I/O. A read into huge pages is one transfer for the
+disk, where ordinary pages would split it into one for every 4 kB.
+"""
 
 import contextlib
 import ctypes
@@ -6,23 +10,38 @@ import mmap
 
 import numpy as np
 
-HUGE_PAGE = 2 << 20
-_MAP_FIXED = 0x10
-_MADV_COLLAPSE = 25  # from Linux 6.1; it works on shared memory, which by default is denied huge pages
+HUGE_PAGE = 2 << 20  # bytes
 
-_map = ctypes.CDLL(None).mmap
-_map.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_map.restype = ctypes.c_void_p
+# Linux's constants, which Python's mmap module lacks.
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25  # since Linux 6.1; it also works on shared memory, which by default gets no huge pages
+
+# Python's mmap cannot map at a chosen address, so this is C's mmap(address, size, access, flags, descriptor, offset).
+_c_mmap = ctypes.CDLL(None).mmap
+_c_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_c_mmap.restype = ctypes.c_void_p
 
 
 def use_huge_pages(descriptor: int, offset: int, size: int) -> None:
-    """Ask for them, for an unused range of a file in memory. `offset` and `size` are whole huge pages."""
-    # The kernel wants the range at an aligned address, which Python's mmap cannot ask for.
-    with mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as reserved:
-        address = np.frombuffer(reserved, np.uint8).ctypes.data
-        start = -address % HUGE_PAGE
+    """Ask the kernel for huge pages. If it refuses, the range keeps ordinary pages.
+
+    The pages belong to the file, so they outlast the temporary mapping that is made here.
+
+    Args:
+        descriptor: An in-memory file.
+        offset: The first byte of a range that holds no data yet. It must be a multiple of `HUGE_PAGE`.
+        size: The range's length in bytes, also such a multiple.
+    """
+    # The kernel wants the range at an aligned address, so reserve a larger region and map the file inside it.
+    with mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as region:
+        region_address = np.frombuffer(region, np.uint8).ctypes.data
+        start = -region_address % HUGE_PAGE
+        aligned_address = region_address + start
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        if _map(address + start, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset) == address + start:
-            reserved[start : start + size : HUGE_PAGE] = bytes(size // HUGE_PAGE)  # each needs one page to grow from
-            with contextlib.suppress(OSError):
-                reserved.madvise(_MADV_COLLAPSE, start, size)
+        mapped_address = _c_mmap(aligned_address, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
+        if mapped_address != aligned_address:
+            return
+        # The kernel only collapses a huge page of which some part exists, so write one zero byte into each.
+        region[start : start + size : HUGE_PAGE] = bytes(size // HUGE_PAGE)
+        with contextlib.suppress(OSError):
+            region.madvise(_MADV_COLLAPSE, start, size)

@@ -1,4 +1,11 @@
-"""Keeping the workers a few batches ahead of the trainer, and lending out the shared memory that they fill."""
+"""Keeps worker processes a few batches ahead of the training loop, and manages the shared memory that they fill.
+
+The shared memory is a fixed number of batch buffers. Each goes round three states:
+
+    free ──► filling (every worker writes its own rows) ──► lent (the caller holds views of it) ──► free
+
+A lent buffer becomes free when the caller's last view of it has been garbage-collected.
+"""
 
 import math
 import os
@@ -9,78 +16,100 @@ from dataclasses import replace
 
 import numpy as np
 
-from roboshard.loaders.batching.assemble import Job, Processing
-from roboshard.loaders.batching.collate import Batch, Filled, collate
-from roboshard.loaders.batching.layout import SlotLayout
+from roboshard.loaders.batching.assemble import Processing, WorkerJob
+from roboshard.loaders.batching.collate import Batch, FilledRows, collate
+from roboshard.loaders.batching.layout import BatchLayout
 from roboshard.loaders.io.readers import wants_direct_io
-from roboshard.loaders.io.reads import Bytes, Counts
+from roboshard.loaders.io.reads import Bytes, ReadCounts
 from roboshard.loaders.options import ReadOptions
-from roboshard.loaders.sampling.sampler import Sampler, Share
+from roboshard.loaders.sampling.sampler import Sampler, WorkerAssignment
 from roboshard.loaders.shared_memory import SharedArray
 from roboshard.loaders.views.mixture import Mixture
 from roboshard.loaders.workers.huge_pages import HUGE_PAGE, use_huge_pages
 from roboshard.loaders.workers.process import WorkerProcess
-from roboshard.loaders.workers.sizing import Sizing
-from roboshard.loaders.workers.worker import Setup
+from roboshard.loaders.workers.sizing import PoolSizing
+from roboshard.loaders.workers.worker import WorkerSetup
 
-Pin = Callable[[Bytes, object], None]  # makes memory readable by a GPU, for as long as the object lives
+PinMemory = Callable[[Bytes, object], None]  # (memory, owner): pins the memory for a GPU while the owner lives
 
-_MOST_LENT = 5  # batches that a caller can hold before it gets copies
+_MAX_LENT = 5  # a caller that holds this many batches gets copies, so that the workers never run out of buffers
 
 
 class WorkerPool:
-    """Every worker fills its own rows of every batch. Any exception closes the pool, and then a new one is needed."""
+    """Worker processes that each fill their own rows of every batch.
+
+    Any error while batches are made closes the pool, and the caller then needs a new one.
+
+    Args:
+        mixture: The datasets to read.
+        layout: Where a batch's arrays lie in its buffer.
+        processing: What the workers do to samples after reading them.
+        options: How shards are read. The workers split `in_flight` equally.
+        sizing: The number of workers, and how far they run ahead.
+        pin_memory: Called for each buffer before its first use, if batches go to a GPU.
+
+    Attributes:
+        layout: As given.
+        processing: As given.
+        read_counts: Each worker's totals, as of its latest batch.
+    """
 
     def __init__(
         self,
         mixture: Mixture,
-        layout: SlotLayout,
+        layout: BatchLayout,
         processing: Processing,
         options: ReadOptions,
-        sizing: Sizing,
-        pin: Pin | None = None,
+        sizing: PoolSizing,
+        pin_memory: PinMemory | None = None,
     ) -> None:
         self.layout = layout
         self.processing = processing
         self._mixture = mixture
-        self._ahead = sizing.batches_ahead
-        self._pin = pin
-        self._owner = os.getpid()
+        self._batches_ahead = sizing.batches_ahead
+        self._pin_memory = pin_memory
+        self._owner_pid = os.getpid()
 
-        options = replace(
-            options,
-            in_flight=math.ceil(options.in_flight / sizing.workers),
-            direct_io=wants_direct_io(mixture.versions, options),
-        )
-        self._wants_huge_pages = bool(options.direct_io) and layout.size >= HUGE_PAGE
-        self._slot_bytes = layout.size + (-layout.size % HUGE_PAGE if self._wants_huge_pages else 0)
-        self._slots = SharedArray((sizing.batches_ahead + _MOST_LENT + 1, self._slot_bytes), np.uint8)
-        self._used = 0  # slots that have had a batch; the others take no memory
+        direct_io = wants_direct_io(mixture.versions, options)
+        self._wants_huge_pages = direct_io and layout.nbytes >= HUGE_PAGE
+        self._buffer_bytes = layout.nbytes
+        if self._wants_huge_pages:
+            self._buffer_bytes += -layout.nbytes % HUGE_PAGE  # up to whole huge pages
+        max_buffers = sizing.batches_ahead + _MAX_LENT + 1
+        self._buffers = SharedArray((max_buffers, self._buffer_bytes), np.uint8)
+        self._buffers_used = 0  # the others have never been written to, and so take no memory
+        # The three states, each with the indices of its buffers.
         self._free: list[int] = []
-        self._filling: deque[int] = deque()
+        self._filling: deque[int] = deque()  # oldest first
         self._lent: dict[int, weakref.ref[Bytes]] = {}
 
+        worker_options = replace(options, in_flight=math.ceil(options.in_flight / sizing.workers), direct_io=direct_io)
+        worker_budget = sizing.read_budget // sizing.workers
         self._workers = []
-        for worker in range(sizing.workers):
-            share = Share(worker, sizing.workers, sizing.read_length)
-            job = Job(mixture, layout, processing, share, sizing.read_budget // sizing.workers)
-            self._workers.append(WorkerProcess(Setup(job, options, self._slots)))
-        self.counts = [Counts() for _ in self._workers]
+        for index in range(sizing.workers):
+            assignment = WorkerAssignment(index, sizing.workers, sizing.samples_per_read)
+            job = WorkerJob(mixture, layout, processing, assignment, worker_budget)
+            self._workers.append(WorkerProcess(WorkerSetup(job, worker_options, self._buffers)))
+        self.read_counts = [ReadCounts() for _ in self._workers]
 
     @property
-    def usable(self) -> bool:
-        """False once closed, and in a forked child, which needs workers of its own."""
-        return all(worker.close.alive for worker in self._workers) and os.getpid() == self._owner
+    def is_usable(self) -> bool:
+        """False once the pool is closed, and in a forked child, which needs workers of its own."""
+        return all(worker.is_open for worker in self._workers) and os.getpid() == self._owner_pid
 
     def close(self) -> None:
+        """Stop the workers. Batches that the caller holds stay valid."""
         for worker in self._workers:
             worker.close()
 
-    def settle(self) -> None:
-        """Throw away the batches that an earlier series left unread. If one of them failed, the pool closes."""
+    def drain(self) -> None:
+        """Wait for and discard the batches that an abandoned iteration had requested.
+
+        If one of them failed, the pool closes without raising, since nobody wanted that batch.
+        """
         try:
             while self._filling:
-                self._wait()
+                self._wait_for_oldest()
                 self._free.append(self._filling.popleft())
         except Exception:
             self.close()
@@ -89,67 +118,88 @@ class WorkerPool:
             raise
 
     def batches(self, sampler: Sampler) -> Generator[Batch, None, None]:
-        """A sampler's batches, in order. The pool must be settled."""
-        asked = 0
+        """Yield a sampler's batches in order. After an abandoned iteration, call `drain` first.
 
-        def top_up() -> None:
-            nonlocal asked
-            self._reclaim()
-            while asked < sampler.batches and len(self._filling) < self._ahead:
-                self._filling.append(self._free.pop() if self._free else self._new_slot())
+        Args:
+            sampler: Gives the samples of each batch. Every worker gets a copy.
+
+        Yields:
+            Batches of NumPy arrays, whose pictures are views of shared memory.
+
+        Raises:
+            RoboshardError: A worker failed to read or transform a sample, or died.
+        """
+        requested = 0
+
+        def request_ahead() -> None:
+            nonlocal requested
+            self._reclaim_lent()
+            while requested < sampler.batch_count and len(self._filling) < self._batches_ahead:
+                buffer = self._free.pop() if self._free else self._new_buffer()
+                self._filling.append(buffer)
+                new_sampler = sampler if requested == 0 else None
                 for worker in self._workers:
-                    worker.ask(self._filling[-1], None if asked else sampler)
-                asked += 1
+                    worker.request_batch(buffer, new_sampler)
+                requested += 1
 
         try:
-            top_up()
-            for _ in range(sampler.batches):
-                filled = self._wait()
-                arrays = self.layout.arrays(self._lend(self._filling.popleft()))
-                top_up()
+            request_ahead()
+            for _ in range(sampler.batch_count):
+                filled = self._wait_for_oldest()
+                arrays = self.layout.views(self._lend(self._filling.popleft()))
+                request_ahead()
                 yield collate(self._mixture, self.processing.form, arrays, filled)
-                del arrays  # or they would keep their slot through the next wait
+                del arrays  # or they would keep their buffer lent during the next wait
         except GeneratorExit:
-            raise
+            raise  # the caller has only stopped iterating, and the workers can be used again
         except BaseException:
-            self.close()  # half a message may have gone through, and the batches after a failed one may take as long
+            # A message may be half sent, and the batches behind a failed one could each take as long to fail.
+            self.close()
             raise
 
-    def _wait(self) -> list[Filled]:
-        """Until the oldest slot is full."""
+    def _wait_for_oldest(self) -> list[FilledRows]:
+        """Wait until every worker has filled its rows of the oldest requested batch."""
         filled = []
-        for number, worker in enumerate(self._workers):
-            answer = worker.answer()
-            if isinstance(answer, Exception):
-                raise answer
-            rows, self.counts[number] = answer
+        for index, worker in enumerate(self._workers):
+            reply = worker.receive()
+            if isinstance(reply, Exception):
+                raise reply
+            rows, read_counts = reply
             filled.append(rows)
+            self.read_counts[index] = read_counts
         return filled
 
-    def _memory(self, slot: int) -> Bytes:
-        return np.frombuffer(self._slots.mapping, np.uint8, self._slot_bytes, slot * self._slot_bytes)
+    def _memory(self, buffer: int) -> Bytes:
+        """Return a new array over one buffer. NumPy makes it the `base` of every view that is taken from it."""
+        return np.frombuffer(self._buffers.mapping, np.uint8, self._buffer_bytes, offset=buffer * self._buffer_bytes)
 
-    def _new_slot(self) -> int:
-        slot = self._used
-        self._used += 1
+    def _new_buffer(self) -> int:
+        """Prepare a buffer that has not been used yet, and return its index."""
+        buffer = self._buffers_used
+        self._buffers_used += 1
         if self._wants_huge_pages:
-            use_huge_pages(self._slots.descriptor, slot * self._slot_bytes, self._slot_bytes)
-        if self._pin:
-            self._pin(self._memory(slot), self)
-        return slot
+            use_huge_pages(self._buffers.descriptor, buffer * self._buffer_bytes, self._buffer_bytes)
+        if self._pin_memory:
+            self._pin_memory(self._memory(buffer), self)
+        return buffer
 
-    def _lend(self, slot: int) -> Bytes:
-        """The slot's memory. Every view of it, in NumPy or torch, keeps this array alive, and so the slot taken."""
-        memory = self._memory(slot)
-        self._reclaim()
-        if len(self._lent) < _MOST_LENT:
-            self._lent[slot] = weakref.ref(memory)
+    def _lend(self, buffer: int) -> Bytes:
+        """Return a filled buffer's memory, or a copy of it if the caller already holds too many.
+
+        Every NumPy or torch view keeps the returned array alive, so a weak reference to it shows when all are gone.
+        """
+        memory = self._memory(buffer)
+        self._reclaim_lent()
+        if len(self._lent) < _MAX_LENT:
+            self._lent[buffer] = weakref.ref(memory)
             return memory
         copy = memory.copy()
-        self._free.append(slot)
+        self._free.append(buffer)
         return copy
 
-    def _reclaim(self) -> None:
-        for slot in [slot for slot, memory in self._lent.items() if memory() is None]:
-            del self._lent[slot]
-            self._free.append(slot)
+    def _reclaim_lent(self) -> None:
+        """Free the buffers of which the caller holds no view any more."""
+        released = [buffer for buffer, reference in self._lent.items() if reference() is None]
+        for buffer in released:
+            del self._lent[buffer]
+            self._free.append(buffer)

@@ -1,6 +1,10 @@
-"""A worker process. It is told a slot, fills its own rows of the next batch there, and answers.
+"""The main loop of a loader's worker process, which fills its own rows of each batch in shared memory.
 
-Its first message is a `Setup`. Each later one is a slot's number and, where a new series of batches begins, a sampler.
+The messages on the socket to the training process are pickles:
+
+1. The worker receives a `WorkerSetup`, once.
+2. For each batch it receives the index of the buffer to fill, and a sampler if a new iteration starts with this batch.
+3. For each batch, in order, it sends a `WorkerReply`.
 """
 
 import contextlib
@@ -13,70 +17,96 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from roboshard.errors import RoboshardError
-from roboshard.loaders.batching.assemble import Assembler, Job
-from roboshard.loaders.batching.collate import Filled
+from roboshard.loaders.batching.assemble import BatchAssembler, WorkerJob
+from roboshard.loaders.batching.collate import FilledRows
 from roboshard.loaders.io.readers import Readers
-from roboshard.loaders.io.reads import Counts
+from roboshard.loaders.io.reads import ReadCounts
 from roboshard.loaders.options import ReadOptions
 from roboshard.loaders.sampling.sampler import Sampler
 from roboshard.loaders.shared_memory import SharedArray
 from roboshard.machine import exit_with_parent
 
-Answer = tuple[Filled, Counts] | Exception  # the counts are totals since the worker's start
+# The rows that the worker filled and its totals since it started, or the error that stopped it.
+WorkerReply = tuple[FilledRows, ReadCounts] | Exception
+
+_MAX_OPEN_FILES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Setup:
-    job: Job
+class WorkerSetup:
+    """A worker's first message.
+
+    Attributes:
+        job: What to read, and how to make batches of it.
+        options: How shards are read.
+        buffers: The pool's batch buffers, uint8 (buffers, bytes).
+    """
+
+    job: WorkerJob
     options: ReadOptions
-    slots: SharedArray  # uint8 (slots, bytes)
+    buffers: SharedArray
 
 
-def main(descriptor: int, parent: int) -> None:
-    exit_with_parent(parent)  # the socket alone would not tell, if the parent has forked
-    with contextlib.suppress(OSError, ValueError):
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 18), hard))
-    with contextlib.suppress(AttributeError, OSError):
-        # Or a worker that a message wakes would take the core from the trainer that sent it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    connection = Connection(descriptor)
+def main(socket_descriptor: int, parent_pid: int) -> None:
+    """Serve batches until the training process closes the socket or ends, and then exit the process."""
+    # The socket alone would not show the parent's end, since the parent's forked children keep it open.
+    exit_with_parent(parent_pid)
+    _raise_open_file_limit()
+    _use_batch_scheduling()
+    connection = Connection(socket_descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             _serve(connection)
         except Exception as error:
-            _fail(connection, error)
-    os._exit(0)  # without waiting for reads that nobody wants
+            _report_failure(connection, error)
+    os._exit(0)  # a normal exit would wait for threads whose reads nobody wants any more
+
+
+def _raise_open_file_limit() -> None:
+    """Allow more open files, so that more shards stay open between reads."""
+    with contextlib.suppress(OSError, ValueError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, _MAX_OPEN_FILES), hard_limit))
+
+
+def _use_batch_scheduling() -> None:
+    """Keep a worker that a message wakes from taking the core of the training process that sent it."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _serve(connection: Connection) -> None:
-    setup: Setup = connection.recv()
+    setup: WorkerSetup = connection.recv()
     setup.job.mixture.fetch_tables()
-    readers = Readers(setup.job.mixture.versions, setup.options)
-    gc.freeze()  # what is alive now stays so, and need not be looked at again for every batch
+    fetcher = Readers(setup.job.mixture.versions, setup.options)
+    gc.freeze()  # all that exists now lives as long as the worker, so the collector need not scan it again
     assembler = None
-    begun = 0  # batches that have a slot and no answer yet
-    waits_for_disk = False
+    unfinished_batches = 0
+    is_waiting_for_disk = False
     while True:
-        # A disk is kept busy with the next batch while this one is checked.
-        while not begun or (waits_for_disk and connection.poll()):
-            message: tuple[int, Sampler | None] = connection.recv()
-            slot, sampler = message
-            if sampler:
+        # Block for a request if there is nothing to do. While the disk is reading, also take the requests that have
+        # already arrived, so that it stays busy while the oldest batch is verified.
+        while unfinished_batches == 0 or (is_waiting_for_disk and connection.poll()):
+            request: tuple[int, Sampler | None] = connection.recv()
+            buffer, new_sampler = request
+            if new_sampler:
                 if assembler:
                     assembler.close()
-                assembler = Assembler(setup.job, readers, sampler)
+                assembler = BatchAssembler(setup.job, fetcher, new_sampler)
             assert assembler
-            waits_for_disk = assembler.begin(setup.slots.array[slot])
-            begun += 1
+            is_waiting_for_disk = assembler.begin_batch(setup.buffers.array[buffer])
+            unfinished_batches += 1
         assert assembler
-        connection.send_bytes(pickle.dumps((assembler.finish(), readers.counts), pickle.HIGHEST_PROTOCOL))
-        begun -= 1
-        assembler.look_ahead()
+        connection.send_bytes(pickle.dumps((assembler.finish_batch(), fetcher.counts), pickle.HIGHEST_PROTOCOL))
+        unfinished_batches -= 1
+        assembler.prefetch()
 
 
-def _fail(connection: Connection, error: Exception) -> None:
-    """Give the error as the answer for the next slot, and listen until the parent has seen it and ends this process."""
+def _report_failure(connection: Connection, error: Exception) -> None:
+    """Send the error as the next reply, and then ignore all requests until the parent stops this process.
+
+    If the worker exited at once, the parent's next request would fail before the parent had read the error.
+    """
     if not isinstance(error, RoboshardError):
         error = RuntimeError("A worker of the loader failed:\n" + "".join(traceback.format_exception(error)))
     connection.send(error)

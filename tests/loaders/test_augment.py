@@ -11,8 +11,8 @@ from torchvision.transforms.v2 import functional as vision
 
 from roboshard import ConfigError
 from roboshard.loaders import Augment, ShardLoader
+from roboshard.loaders.batching.augment_params import draw_augment_params
 from roboshard.loaders.batching.delivery import OutputOptions
-from roboshard.loaders.batching.draws import draw_changes
 from roboshard.loaders.batching.numbers import swap_sides
 from roboshard.loaders.batching.pictures import augment_sample
 from testkit.support import assert_same, joined, python, read_all
@@ -24,9 +24,9 @@ EVERYTHING = Augment(crop=0.5, grayscale=0.2, mirror=0.5, mirror_state=[1], mirr
 def distorted(picture, count=400, **options):
     """Many draws of one (3, H, W) picture."""
     images = torch.as_tensor(picture).permute(1, 2, 0).repeat(count, 1, 1, 1, 1)
-    changes = draw_changes(Augment(**options), 1, np.arange(count), cameras=1)
+    params = draw_augment_params(Augment(**options), 1, np.arange(count), cameras=1)
     for sample, cameras in enumerate(images.numpy()):
-        augment_sample([cameras], changes, sample)
+        augment_sample([cameras], params, sample)
     return images[:, 0].movedim(-1, -3)
 
 

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from roboshard import Augment, ConfigError, Preprocessor, ShardDataset, ShardLoader, open_version
+from roboshard.loaders.batching.augment_params import draw_augment_params
 from roboshard.loaders.batching.device_augment import augment_depth_on_device
-from roboshard.loaders.batching.draws import draw_changes
 from roboshard.loaders.batching.pictures import augment_depth
 from roboshard.store import load_version
 from testkit.recordings import Recording, luma
@@ -106,11 +106,11 @@ def test_it_is_warped_and_mirrored_with_every_picture(deep):
 
 
 def test_a_gpus_kernels_move_it_as_the_workers_do():
-    changes = draw_changes(Augment(perspective=0.7, mirror=0.5), 1, np.arange(44), 0, has_depth=True)
+    params = draw_augment_params(Augment(perspective=0.7, mirror=0.5), 1, np.arange(44), 0, has_depth=True)
     on_cpu, on_device = METRES[:, None].copy(), torch.from_numpy(METRES[:, None].copy())
     for sample, maps in enumerate(on_cpu):
-        augment_depth([maps], changes, sample)
-    augment_depth_on_device(on_device, changes)
+        augment_depth([maps], params, sample)
+    augment_depth_on_device(on_device, params)
     assert (on_cpu == on_device.numpy()).mean() > 0.999 > 0.9 > (on_cpu[:, 0] == METRES).mean()
 
 

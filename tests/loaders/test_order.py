@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roboshard.loaders.sampling.interleaved import InterleavedOrder
-from roboshard.loaders.sampling.order import Order, apportion
-from roboshard.loaders.sampling.sampler import EpochSampler, Share
+from roboshard.loaders.sampling.order import GlobalOrder, apportion
+from roboshard.loaders.sampling.sampler import EpochSampler, WorkerAssignment
 from roboshard.loaders.sampling.schedule import Schedule
 
 keys = st.integers(0, 2**64 - 1)
@@ -18,7 +18,7 @@ shapes = st.tuples(st.integers(1, 9), st.integers(1, 5))  # batch size, world si
 
 
 def single(size, key, run_length=1):
-    return Order((size,), (size,), key, run_length)
+    return GlobalOrder((size,), (size,), key, run_length)
 
 
 def epoch_of(order, epoch=0):
@@ -28,8 +28,8 @@ def epoch_of(order, epoch=0):
 def by_step(order, shape, start=0, drop_last=False):
     """For each step, what each rank gets."""
     ranks = [Schedule(order, *shape, rank, drop_last) for rank in range(shape[1])]
-    assert len({rank.count(start) for rank in ranks}) == 1
-    return [[rank.step(start, number) for rank in ranks] for number in range(ranks[0].count(start))]
+    assert len({rank.step_count(start) for rank in ranks}) == 1
+    return [[rank.step(start, number) for rank in ranks] for number in range(ranks[0].step_count(start))]
 
 
 def delivered(order, steps):
@@ -45,12 +45,12 @@ def orders(draw, most=60):
     sizes = tuple(draw(st.lists(st.integers(1, most), min_size=1, max_size=3)))
     quotas = draw(st.just(sizes) | st.tuples(*[st.integers(1, 2 * most)] * len(sizes)))
     lanes = draw(st.none() | st.integers(1, 30) | st.just(10**9))
-    runs = Order(sizes, quotas, draw(keys), draw(st.integers(1, 9)), aligned=bool(lanes))
+    runs = GlobalOrder(sizes, quotas, draw(keys), draw(st.integers(1, 9)), align_runs=bool(lanes))
     return InterleavedOrder(runs, lanes) if lanes else runs
 
 
 def interleaved(sizes, quotas, run_length, lanes):
-    return InterleavedOrder(Order(sizes, quotas, 7, run_length, aligned=True), lanes)
+    return InterleavedOrder(GlobalOrder(sizes, quotas, 7, run_length, align_runs=True), lanes)
 
 
 @given(st.integers(1, 3000), keys, st.integers(0, 10**6), st.integers(1, 9))
@@ -66,7 +66,7 @@ def test_an_interleaved_epoch_has_each_sample_once(size, epoch, run_length, lane
 
 @given(orders(), st.integers(0, 50))
 def test_interleaving_changes_only_the_order_of_an_epochs_samples(order, epoch):
-    plain = replace(getattr(order, "runs", order), aligned=False)
+    plain = replace(getattr(order, "shuffled_runs", order), align_runs=False)
     assert sorted(epoch_of(order, epoch)) == sorted(epoch_of(plain, epoch))
 
 
@@ -100,41 +100,45 @@ def test_workers_fill_every_row_once_and_read_just_that_in_time(order, shape, wo
 
     def listed(some):
         return list(
-            zip(*(column.tolist() for column in (some.batch, some.row, some.dataset, some.sample)), strict=True)
+            zip(*(column.tolist() for column in (some.batch, some.batch_row, some.dataset, some.sample)), strict=True)
         )
 
     everyone = []
     for worker in range(workers):
         filled, read = [], []
-        for first in range(0, sampler.batches, at_once):
-            own, to_read = sampler.plan(
-                range(first, min(first + at_once, sampler.batches)), Share(worker, workers, length)
+        for first in range(0, sampler.batch_count, at_once):
+            own, to_read = sampler.worker_samples(
+                range(first, min(first + at_once, sampler.batch_count)), WorkerAssignment(worker, workers, length)
             )
             filled += listed(own)
             read += listed(to_read)
             assert set(filled) <= set(read)
         assert sorted(read) == filled
         everyone += filled
-    steps = enumerate(schedule.step(start, number).positions for number in range(sampler.batches))
+    steps = enumerate(schedule.step(start, number).positions for number in range(sampler.batch_count))
     assert sorted(everyone) == [(n, row, *samples[p % len(order)]) for n, step in steps for row, p in enumerate(step)]
 
 
 @pytest.mark.parametrize(("sizes", "quotas"), [((384_000,),) * 2, ((50_001, 9_003), (200_001, 100_002))])
 def test_interleaved_batches_are_mixed_and_take_few_reads_at_an_even_pace(sizes, quotas):
     order = interleaved(sizes, quotas, 8, 240)
-    own, to_read = EpochSampler(Schedule(order, 60, 2, 1, False), 3, 0, 0).plan(range(8, 408), Share(0, 1, 8))
+    own, to_read = EpochSampler(Schedule(order, 60, 2, 1, False), 3, 0, 0).worker_samples(
+        range(8, 408), WorkerAssignment(0, 1, 8)
+    )
     reads = {}
-    for group, *sample in zip(*(c.tolist() for c in (to_read.group, to_read.dataset, to_read.sample)), strict=True):
+    for group, *sample in zip(
+        *(c.tolist() for c in (to_read.read_group, to_read.dataset, to_read.sample)), strict=True
+    ):
         reads.setdefault(group, []).append(sample)
     whole = [(np.diff(read, axis=0) == [0, 1]).all() and len(read) == 8 for read in reads.values()]
     assert np.mean(whole) > 0.98
-    firsts = to_read.batch[to_read.position == to_read.group]
+    firsts = to_read.batch[to_read.position == to_read.read_group]
     assert np.bincount(firsts // 2).max() <= 2 * 120 / 8  # of a rank's 120 lanes, in one round of them
 
     def episodes(datasets, samples):
         return np.mean([len(set(batch)) for batch in (datasets * 10**6 + samples // 200).reshape(-1, 60)])
 
-    shuffled = Order(sizes, quotas, 7).samples(3, np.arange(24_000))
+    shuffled = GlobalOrder(sizes, quotas, 7).samples(3, np.arange(24_000))
     assert episodes(own.dataset, own.sample) > 0.98 * episodes(*shuffled)
 
 
@@ -142,7 +146,7 @@ def test_interleaved_batches_are_mixed_and_take_few_reads_at_an_even_pace(sizes,
 @given(st.lists(st.tuples(st.integers(1, 500), st.floats(0.05, 10)), min_size=2, max_size=5), keys, st.integers(1, 4))
 def test_mixture_shares_follow_the_weights_and_every_sample_gets_its_turn(datasets, key, run_length):
     sizes, weights = zip(*datasets, strict=True)
-    order = Order(sizes, apportion(400, weights), key, run_length)
+    order = GlobalOrder(sizes, apportion(400, weights), key, run_length)
     seen = Counter()
     for epoch in range(3):
         drawn = epoch_of(order, epoch)
@@ -171,7 +175,7 @@ def test_every_place_is_equally_likely_even_in_a_tiny_dataset():
 
 
 def test_a_mixture_is_mixed_throughout_the_epoch():
-    datasets = Order((10**9, 300), (75_000, 25_000), 3).samples(0, np.arange(100_000))[0]
+    datasets = GlobalOrder((10**9, 300), (75_000, 25_000), 3).samples(0, np.arange(100_000))[0]
     assert abs(datasets.reshape(4, -1).mean(axis=1) - 0.25).max() < 0.01
 
 
@@ -184,7 +188,7 @@ def test_runs_are_adjacent_and_cut_elsewhere_in_each_epoch():
 def test_the_order_never_changes():
     """Saved states rely on it."""
     assert single(30_000_000, 7).samples(2, np.arange(4))[1].tolist() == [3284097, 754115, 5120213, 7031604]
-    assert epoch_of(Order((5, 50), (2, 2), 7, 2), 1) == [(0, 2), (0, 3), (1, 41), (1, 42)]
+    assert epoch_of(GlobalOrder((5, 50), (2, 2), 7, 2), 1) == [(0, 2), (0, 3), (1, 41), (1, 42)]
     assert epoch_of(interleaved((5, 50), (3, 6), 2, 3), 1) == [
         (0, 1),
         (1, 43),

@@ -9,14 +9,14 @@ from xxhash import xxh3_64_intdigest
 
 from roboshard.loaders.io.prefetch import Prefetcher
 from roboshard.loaders.io.readers import Readers
-from roboshard.loaders.io.reads import Content, Destination, Form, Part, Read
+from roboshard.loaders.io.reads import BatchTarget, Content, Payload, PayloadFormat, Read
 from roboshard.loaders.options import ReadOptions
 from roboshard.store.storage import LocalStorage
 
 SIZE, BATCHES = 8, 12
 DATA = random.Random(0).randbytes(4096)
 
-# For each read, the batch before which it is planned, and how much later than that each of its parts is needed.
+# For each read, the batch before which it is planned, and how much later than that each of its payloads is needed.
 plans = st.lists(st.tuples(st.integers(0, 5), st.sets(st.integers(0, 6), min_size=1)), max_size=30)
 
 
@@ -25,27 +25,27 @@ plans = st.lists(st.tuples(st.integers(0, 5), st.sets(st.integers(0, 6), min_siz
 def test_reads_that_are_planned_in_any_order_arrive_in_time_within_the_budget(tmp_path_factory, plan, budget):
     folder = tmp_path_factory.getbasetemp()
     (folder / "known").write_bytes(DATA)
-    content = Content(LocalStorage(str(folder)), (Form(SIZE),))
+    content = Content(LocalStorage(str(folder)), (PayloadFormat(SIZE),))
     planned, expected = [[] for _ in range(BATCHES)], [b""] * BATCHES
     spans, offset = [], 0
     for planned_at, delays in plan:
         read = Read(content, "known", offset, offset + SIZE * len(delays), in_place=False)
         for batch in sorted(planned_at + delay for delay in delays):
             body = DATA[offset : offset + SIZE]
-            read.parts[batch] = [Part(offset, SIZE, xxh3_64_intdigest(body), len(expected[batch]))]
+            read.payloads[batch] = [Payload(offset, SIZE, xxh3_64_intdigest(body), len(expected[batch]))]
             expected[batch] += body
             offset += SIZE
         planned[planned_at].append(read)
-        spans.append((min(read.parts), read.stop - read.start))
+        spans.append((min(read.payloads), read.stop - read.start))
 
-    readers = Readers([], ReadOptions())
-    prefetcher = Prefetcher(readers, budget)
+    fetcher = Readers([], ReadOptions())
+    prefetcher = Prefetcher(fetcher, budget)
     for batch in range(BATCHES):
         prefetcher.add(planned[batch])
-        slot = memoryview(bytearray(len(expected[batch])))
-        prefetcher.begin(batch, slot)
-        prefetcher.finish(batch, Destination(slot, {}))
-        assert slot == expected[batch]
-        early = readers.counts.bytes - sum(size for first, size in spans if first <= batch)
+        buffer = memoryview(bytearray(len(expected[batch])))
+        prefetcher.begin_batch(batch, buffer)
+        prefetcher.finish_batch(batch, BatchTarget(buffer, {}))
+        assert buffer == expected[batch]
+        early = fetcher.counts.bytes - sum(size for first, size in spans if first <= batch)
         assert 0 <= early <= budget
-    assert readers.counts.requests == len(plan)
+    assert fetcher.counts.requests == len(plan)
