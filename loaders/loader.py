@@ -77,8 +77,8 @@ class ShardLoader(LoaderBase):
     A batch is a dict. Its main keys are `image`, uint8 (B, cameras, 3, H, W); `state`, float32 (B, S); `action_chunk`,
     float32 (B, K, A); and `instruction`, a list of str.
 
-    The order of the samples depends on the datasets' versions and weights, the seed, the epoch and the options from
-    `shuffle` to `samples_per_epoch`. It does not depend on where the data is stored.
+    The order of the samples depends on the datasets' versions and weights, which steps are selected, the epoch, and the
+    options from `shuffle` to `samples_per_epoch`. It does not depend on where the data is stored.
 
     Options that are marked * take one value, or `{dataset: value}` by a dataset's name or reference.
 

@@ -289,7 +289,7 @@ class OrderOptions:
 
     @property
     def is_interleaved(self) -> bool:
-        """Whether the interleaved order is used. Unshuffled samples share requests without it, so there it is not."""
+        """Whether the interleaved order is used. It is ignored without shuffling, which makes few requests anyway."""
         return self.order == "interleaved" and self.shuffle
 
 

@@ -98,9 +98,8 @@ def test_jitter_is_torchvisions_over_the_stated_range(picture, name):
     expected = torch.stack(
         [getattr(vision, f"adjust_{name}")(picture / 255, float(factor)) * 255 for factor in factors]
     )
-    errors = (
-        (distorted(picture, 100, **NOTHING | off | {"jitter": 1, name: 0.15})[:, None] - expected).abs().amax((2, 3, 4))
-    )
+    jittered = distorted(picture, 100, **NOTHING | off | {"jitter": 1, name: 0.15})
+    errors = (jittered[:, None] - expected).abs().amax((2, 3, 4))  # (draws, factors)
     assert errors.amin(1).max() < 1.1
     assert factors[errors.argmin(1)].min() == pytest.approx(0.85, abs=0.02)
     assert factors[errors.argmin(1)].max() == pytest.approx(1.15, abs=0.02)
@@ -114,9 +113,9 @@ def test_hue_turns_by_the_stated_share():
 
 
 def test_crop_and_perspective_move_points_no_further_than_stated():
-    ramps = torch.stack([*torch.meshgrid(*[torch.arange(200)] * 2, indexing="ij"), torch.full((200, 200), 255)]).to(
-        torch.uint8
-    )
+    # Red is a pixel's row and green its column, so a result shows where each pixel came from. Blue is 0 only outside.
+    y, x = torch.meshgrid(torch.arange(200), torch.arange(200), indexing="ij")
+    ramps = torch.stack([y, x, torch.full((200, 200), 255)]).to(torch.uint8)
     crops = distorted(ramps, 50, **NOTHING, crop=1, crop_side=0.5).int()
     assert (crops[:, 0, -2, 9] - crops[:, 0, 1, 9]).float().mean() == pytest.approx(98.5, abs=1)
     assert crops[:, 1, 9, 1].min() < 15 < 85 < crops[:, 1, 9, 1].max()

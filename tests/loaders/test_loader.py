@@ -61,19 +61,19 @@ def test_batches_hold_what_the_shards_do(arm, direct_io, shuffle, batch_size):
     keys = list(zip(data["episode_index"], data["frame_index"], strict=True))
     assert (keys == list(samples)) != shuffle
     assert sorted(keys) == list(samples)
-    for place, sample in enumerate(map(samples.get, keys)):
+    for index, sample in enumerate(map(samples.get, keys)):
         assert np.array_equal(
-            data["image"][place].transpose(0, 2, 3, 1), [sample["image.front"], sample["image.wrist"]]
+            data["image"][index].transpose(0, 2, 3, 1), [sample["image.front"], sample["image.wrist"]]
         )
-        assert data["instruction"][place] == sample["json"]["instruction"]
-        assert np.array_equal(data["action"][place], sample["action_chunk"][0])
+        assert data["instruction"][index] == sample["json"]["instruction"]
+        assert np.array_equal(data["action"][index], sample["action_chunk"][0])
         for key in ("state", "raw_state", "raw_action", "action_chunk", "action_is_pad"):
-            assert np.array_equal(data[key][place], sample[key])
+            assert np.array_equal(data[key][index], sample[key])
 
 
 @pytest.mark.slow
 def test_direct_reads_of_pictures_that_are_not_whole_sectors(arm_recording, store):
-    built = build(arm_recording, store, image_size="301x333")  # and slots that are worth huge pages
+    built = build(arm_recording, store, image_size="301x333")  # and batches that are worth huge pages
     assert_same(read_all(built, 64, direct_io=True, shuffle=True), read_all(built, 64, direct_io=False, shuffle=True))
 
 

@@ -72,9 +72,10 @@ def test_interleaving_changes_only_the_order_of_an_epochs_samples(order, epoch):
 
 @given(orders(), shapes, st.booleans())
 def test_ranks_take_equal_steps_through_the_same_order(order, shape, drop_last):
-    size, stride = len(order), shape[0] * shape[1]
+    size = len(order)
+    global_batch_size = shape[0] * shape[1]
     steps = by_step(order, shape, drop_last=drop_last)
-    assert delivered(order, steps) == epoch_of(order)[: size - size % stride if drop_last else size]
+    assert delivered(order, steps) == epoch_of(order)[: size - size % global_batch_size if drop_last else size]
     if shape[1] > 1:
         assert all(len(part.positions) == shape[0] for step in steps for part in step)
     else:
@@ -95,22 +96,22 @@ def test_workers_fill_every_row_once_and_read_just_that_in_time(order, shape, wo
     """Whatever length of read the memory allows, which is why `read_ahead` changes no batch."""
     schedule = Schedule(order, *shape, data.draw(st.integers(0, shape[1] - 1)), drop)
     start = data.draw(st.integers(0, len(order)))
-    sampler, samples = EpochSampler(schedule, 0, start, 0), epoch_of(order)
-    length = 1 if getattr(order, "lanes", 0) % shape[1] else length
+    sampler = EpochSampler(schedule, epoch=0, start=start, augment_key=0)
+    samples = epoch_of(order)
+    if isinstance(order, InterleavedOrder) and order.lanes % schedule.world_size:
+        length = 1  # as the loader chooses when a lane's samples go to different ranks
 
-    def listed(some):
-        return list(
-            zip(*(column.tolist() for column in (some.batch, some.batch_row, some.dataset, some.sample)), strict=True)
-        )
+    def listed(table):
+        columns = (table.batch, table.batch_row, table.dataset, table.sample)
+        return list(zip(*(column.tolist() for column in columns), strict=True))
 
     everyone = []
     for worker in range(workers):
         filled, read = [], []
         for first in range(0, sampler.batch_count, at_once):
-            own, to_read = sampler.worker_samples(
-                range(first, min(first + at_once, sampler.batch_count)), WorkerAssignment(worker, workers, length)
-            )
-            filled += listed(own)
+            batches = range(first, min(first + at_once, sampler.batch_count))
+            to_fill, to_read = sampler.worker_samples(batches, WorkerAssignment(worker, workers, length))
+            filled += listed(to_fill)
             read += listed(to_read)
             assert set(filled) <= set(read)
         assert sorted(read) == filled
@@ -122,9 +123,10 @@ def test_workers_fill_every_row_once_and_read_just_that_in_time(order, shape, wo
 @pytest.mark.parametrize(("sizes", "quotas"), [((384_000,),) * 2, ((50_001, 9_003), (200_001, 100_002))])
 def test_interleaved_batches_are_mixed_and_take_few_reads_at_an_even_pace(sizes, quotas):
     order = interleaved(sizes, quotas, 8, 240)
-    own, to_read = EpochSampler(Schedule(order, 60, 2, 1, False), 3, 0, 0).worker_samples(
-        range(8, 408), WorkerAssignment(0, 1, 8)
-    )
+    schedule = Schedule(order, batch_size=60, world_size=2, rank=1, drop_last=False)
+    sampler = EpochSampler(schedule, epoch=3, start=0, augment_key=0)
+    only_worker = WorkerAssignment(worker=0, worker_count=1, samples_per_read=8)
+    to_fill, to_read = sampler.worker_samples(range(8, 408), only_worker)
     reads = {}
     for group, *sample in zip(
         *(c.tolist() for c in (to_read.read_group, to_read.dataset, to_read.sample)), strict=True
@@ -139,7 +141,7 @@ def test_interleaved_batches_are_mixed_and_take_few_reads_at_an_even_pace(sizes,
         return np.mean([len(set(batch)) for batch in (datasets * 10**6 + samples // 200).reshape(-1, 60)])
 
     shuffled = GlobalOrder(sizes, quotas, 7).samples(3, np.arange(24_000))
-    assert episodes(own.dataset, own.sample) > 0.98 * episodes(*shuffled)
+    assert episodes(to_fill.dataset, to_fill.sample) > 0.98 * episodes(*shuffled)
 
 
 @pytest.mark.slow

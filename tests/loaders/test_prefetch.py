@@ -25,11 +25,13 @@ plans = st.lists(st.tuples(st.integers(0, 5), st.sets(st.integers(0, 6), min_siz
 def test_reads_that_are_planned_in_any_order_arrive_in_time_within_the_budget(tmp_path_factory, plan, budget):
     folder = tmp_path_factory.getbasetemp()
     (folder / "known").write_bytes(DATA)
-    content = Content(LocalStorage(str(folder)), (PayloadFormat(SIZE),))
-    planned, expected = [[] for _ in range(BATCHES)], [b""] * BATCHES
-    spans, offset = [], 0
+    shard_set = Content(LocalStorage(str(folder)), (PayloadFormat(SIZE),))
+    planned = [[] for _ in range(BATCHES)]  # the reads that are added before each batch
+    expected = [b""] * BATCHES  # each batch's bytes
+    spans = []  # each read's first batch and size
+    offset = 0
     for planned_at, delays in plan:
-        read = Read(content, "known", offset, offset + SIZE * len(delays), in_place=False)
+        read = Read(shard_set, "known", offset, offset + SIZE * len(delays), in_place=False)
         for batch in sorted(planned_at + delay for delay in delays):
             body = DATA[offset : offset + SIZE]
             read.payloads[batch] = [Payload(offset, SIZE, xxh3_64_intdigest(body), len(expected[batch]))]
@@ -46,6 +48,6 @@ def test_reads_that_are_planned_in_any_order_arrive_in_time_within_the_budget(tm
         prefetcher.begin_batch(batch, buffer)
         prefetcher.finish_batch(batch, BatchTarget(buffer, {}))
         assert buffer == expected[batch]
-        early = fetcher.counts.bytes - sum(size for first, size in spans if first <= batch)
-        assert 0 <= early <= budget
+        bytes_read_early = fetcher.counts.bytes - sum(size for first, size in spans if first <= batch)
+        assert 0 <= bytes_read_early <= budget
     assert fetcher.counts.requests == len(plan)

@@ -74,7 +74,7 @@ def test_ranks_come_from_the_environment_unless_given(arm, monkeypatch):
 
 
 def test_the_tasks_of_an_srun_step_are_ranks_and_a_batch_script_is_not(arm, monkeypatch):
-    def place():
+    def rank_and_world_size():
         loader = ShardLoader(arm, 5)
         return loader.rank, loader.world_size
 
@@ -85,12 +85,12 @@ def test_the_tasks_of_an_srun_step_are_ranks_and_a_batch_script_is_not(arm, monk
     ]:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        assert place() == expected
+        assert rank_and_world_size() == expected
     monkeypatch.delenv("RANK")
     monkeypatch.delenv("WORLD_SIZE")
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
     monkeypatch.setattr(os, "isatty", lambda _: True)
-    assert place() == (0, 1)  # typed into `srun --pty bash`
+    assert rank_and_world_size() == (0, 1)  # typed into `srun --pty bash`
 
 
 @pytest.mark.slow
@@ -148,10 +148,8 @@ def test_an_example_learns_and_resumes_exactly(arm, tmp_path, example, stops):
 @pytest.mark.slow
 @pytest.mark.extras
 def test_the_accelerate_example_on_two_ranks(arm, tmp_path):
-    assert (
-        len(losses(torchrun(ROOT / "examples/train_accelerate.py", arm.ref, tmp_path, 4, ACCELERATE_USE_CPU="true")))
-        == 4
-    )
+    output = torchrun(ROOT / "examples/train_accelerate.py", arm.ref, tmp_path, 4, ACCELERATE_USE_CPU="true")
+    assert len(losses(output)) == 4
     state = json.loads((tmp_path / "progress.json").read_text())["loader"]
     assert (state["epoch"], state["position"]) == (1, 32)
 

@@ -37,17 +37,18 @@ def check(data, recordings, windows, strides, whole):
     """Every step that should be a sample is one, once, and has the right entries."""
     found = list(zip(data["dataset_name"], data["episode_index"].tolist(), data["frame_index"].tolist(), strict=True))
     assert sorted(found) == samples(recordings, windows, strides, whole)
-    for place, (name, episode, frame) in enumerate(found):
+    for index, (name, episode, frame) in enumerate(found):
         recording = recordings[name]
         for track, offsets in windows.items():
             wanted = [frame + offset * strides[name] for offset in offsets]
             clamped = [min(max(each, 0), recording.lengths[episode] - 1) for each in wanted]
-            assert data[f"{track}_window_is_pad"][place].tolist() == list(map(int.__ne__, wanted, clamped))
-            values = data[f"{track}_window"][place]
+            is_outside = [not 0 <= each < recording.lengths[episode] for each in wanted]
+            assert data[f"{track}_window_is_pad"][index].tolist() == is_outside
+            values = data[f"{track}_window"][index]
             values = [list(map(shown_in, cameras)) for cameras in values] if track == "image" else values.tolist()
             assert values == [expected(recording, name, track, episode, each) for each in clamped]
-        assert list(map(shown_in, data["image"][place])) == expected(recording, name, "image", episode, frame)
-        assert "force" not in windows or data["force_mask"][place] == (name == "arm")
+        assert list(map(shown_in, data["image"][index])) == expected(recording, name, "image", episode, frame)
+        assert "force" not in windows or data["force_mask"][index] == (name == "arm")
 
 
 def samples(recordings, windows, strides, whole):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from roboshard import ConfigError, RoboshardError, ShardDataset, ShardLoader
+from roboshard import Augment, ConfigError, RoboshardError, ShardDataset, ShardLoader
 from roboshard.config import settings
 from roboshard.loaders import hints
 from roboshard.loaders.batching.delivery import OutputOptions
@@ -149,12 +149,13 @@ def test_every_option_is_a_documented_keyword_argument():
     groups = (ViewOptions, OrderOptions, ReadOptions, OutputOptions)
     keywords = ShardLoader.__init__.__kwdefaults__
     assert set(keywords) == {*settings.keys(*groups), "drop_last", "rank", "world_size"}
-    assert all(f"\n    {name}: " in inspect.getdoc(ShardLoader) for name in keywords)
-    of_a_dataset = {*settings.keys(ViewOptions, ReadOptions), "framework", "keys"} - {
-        "episode_weights"
-    }  # it has no order
-    assert set(ShardDataset.__init__.__kwdefaults__) == of_a_dataset
+    dataset_options = {*settings.keys(ViewOptions, ReadOptions), "framework", "keys"}
+    dataset_options.remove("episode_weights")  # a dataset has no order to weight
+    assert set(ShardDataset.__init__.__kwdefaults__) == dataset_options
     assert ShardDataset.__init__.__kwdefaults__.items() <= keywords.items()
+    for cls in (ShardLoader, ShardDataset, Augment):
+        undocumented = [name for name in cls.__init__.__kwdefaults__ if f"\n    {name}: " not in inspect.getdoc(cls)]
+        assert not undocumented
 
 
 @pytest.mark.slow
