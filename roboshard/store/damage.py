@@ -1,4 +1,8 @@
-"""Telling whether a file is damaged, and the marks that make the next build or copy write it again."""
+"""Detecting damaged files in a store, and marking them so that the next build or copy writes them again.
+
+A build trusts a shard that is present and has the right size. So when `roboshard verify` finds one with the wrong
+hash, it leaves a marker: an empty file at the shard's own path below work/damaged/.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,7 +15,11 @@ MARKS = "work/damaged"
 
 
 def fault(storage: Storage, path: str, blob: Blob) -> str | None:
-    """What is wrong with a file, if anything is."""
+    """Read a whole file, and compare it with the size and hash in `blob`.
+
+    Returns:
+        What is wrong, as a phrase to follow the file's name, or None if the file is intact.
+    """
     file = storage.stat(path)
     if file is None:
         return "is missing"
@@ -24,7 +32,11 @@ def fault(storage: Storage, path: str, blob: Blob) -> str | None:
 
 
 def mark(storage: Storage, paths: Iterable[str]) -> None:
-    """Only shards need a mark. A receipt is dropped, and a build writes everything else again anyway."""
+    """Make the next build write these damaged files again.
+
+    A shard gets a marker. A receipt, which is the record that a shard is finished, is deleted. Other files need
+    nothing, since every build writes them anyway.
+    """
     for path in paths:
         if path.startswith("shards/"):
             storage.write(f"{MARKS}/{path}", b"")
@@ -33,9 +45,11 @@ def mark(storage: Storage, paths: Iterable[str]) -> None:
 
 
 def marked(storage: Storage) -> set[str]:
+    """Return the paths of the shards that are marked as damaged."""
     return {file.path.removeprefix(f"{MARKS}/") for file in storage.list(MARKS)}
 
 
 def unmark(storage: Storage, paths: Iterable[str]) -> None:
+    """Remove the markers of shards that have been written again."""
     for path in paths:
         storage.delete(f"{MARKS}/{path}")

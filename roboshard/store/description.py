@@ -1,8 +1,12 @@
-"""`open_version`: what a version holds, for other code. No shard is read."""
+"""`roboshard.open_version`, the public way to see what a dataset version holds: cameras, episodes and statistics.
+
+It is a small, stable view of the internal class `Version`. It reads the manifest and the tables, and never a shard.
+A track is a table of numbers with one row for each step, such as the state, the action or the reward.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,30 +17,57 @@ from roboshard.store.store import load_version
 from roboshard.store.version import Version
 from roboshard.transforms.normalization import Dimension, Statistics, measure
 
-_UNKNOWN = Dimension("", mean=np.nan, std=np.nan, min=np.nan, max=np.nan, q01=np.nan, q99=np.nan)
+
+def open_version(ref: object) -> "VersionInfo":
+    """Describe a dataset version, without reading any of its shards.
+
+    Args:
+        ref: STORE, STORE@tag or STORE@id-prefix, where STORE is a folder or a URL. STORE alone means STORE@latest. A
+            path, or the result of `roboshard.build`, also works.
+
+    Returns:
+        The version's cameras, dimensions, statistics and episodes.
+
+    Raises:
+        ConfigError: The reference is malformed.
+        StoreError: There is no such store, tag or version, or its manifest is damaged.
+        StorageError: The disk or the server failed.
+    """
+    return VersionInfo(load_version(ref))
 
 
 @dataclass(frozen=True)
 class EpisodeInfo:
-    number: int  # as in the source, and in a batch's `episode_index`
+    """One episode of a version.
+
+    Attributes:
+        number: The episode's number, which a batch has as `episode_index`. It is the source's, unless the build
+            renumbered the episodes.
+        length: Its number of steps.
+        split: "train" or "val".
+        instruction: The instruction at its first step.
+    """
+
+    number: int
     length: int
     split: Split
-    instruction: str  # at its first step
+    instruction: str
 
 
 class VersionInfo:
-    """A description of one version. `str` of it is `ref`, so a loader takes it in place of a reference.
+    """A description of one version, from `open_version`. Its `str` is `ref`, so a loader takes it as a reference.
 
     Attributes:
-        id: The SHA-256 of its manifest.
-        ref: STORE@ID.
-        fps: Steps a second, or None if the source did not say.
-        cameras: Each has `name`, `key` (its name in the source), `height` and `width`.
-        depth: Likewise for the depth maps.
-        state_names: The state's dimensions, in order.
-        action_names: The action's.
-        statistics: Of the training episodes, by track: "state", "action", and any reward and extra tracks.
-        recipe: The settings that it was built with.
+        id: The SHA-256 of the version's manifest.
+        ref: STORE@ID, which names this version even after its tags have moved.
+        fps: Steps per second, or None if the source did not say.
+        cameras: The RGB cameras. Each has `name`, `key` (its name in the source), `height` and `width`.
+        depth: The depth cameras, with the same fields.
+        state_names: The names of the state's dimensions, in order.
+        action_names: The names of the action's dimensions, in order.
+        statistics: The statistics of the training episodes, by track: "state", "action", and any reward and extra
+            tracks. Those of the reward and extra tracks are computed when first asked for.
+        recipe: The settings that the version was built with.
     """
 
     def __init__(self, version: Version) -> None:
@@ -54,11 +85,14 @@ class VersionInfo:
 
     @cached_property
     def episodes(self) -> list[EpisodeInfo]:
-        """By number."""
+        """Every episode of both splits, sorted by number."""
         table = self._version.episodes
+        rows = table[["number", "length", "split"]].tolist()
         instructions = self._version.instructions_at(np.ascontiguousarray(table["start"]))
-        rows = zip(table[["number", "length", "split"]].tolist(), instructions, strict=True)
-        return [EpisodeInfo(number, length, SPLITS[split], text) for (number, length, split), text in rows]
+        return [
+            EpisodeInfo(number, length, SPLITS[split], instruction)
+            for (number, length, split), instruction in zip(rows, instructions, strict=True)
+        ]
 
     def __str__(self) -> str:
         return self.ref
@@ -68,12 +102,12 @@ class VersionInfo:
 
 
 class _TrackStatistics(Mapping[str, Statistics]):
-    """The manifest has those of the state and the action. Another track's are measured when first asked for."""
+    """Statistics by track. The manifest has those of the state and the action; the others are computed on first use."""
 
     def __init__(self, version: Version) -> None:
         self._version = version
         self._names = [name for name in version.manifest.tracks if name != "instruction"]
-        self._known = {"state": version.manifest.state, "action": version.manifest.action}
+        self._cache = {"state": version.manifest.state, "action": version.manifest.action}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -84,27 +118,24 @@ class _TrackStatistics(Mapping[str, Statistics]):
     def __getitem__(self, name: str) -> Statistics:
         if name not in self._names:
             raise KeyError(name)
-        if name not in self._known:
-            self._known[name] = self._measure(name)
-        return self._known[name]
+        if name not in self._cache:
+            self._cache[name] = self._compute(name)
+        return self._cache[name]
 
-    def _measure(self, name: str) -> Statistics:
-        """Over the training steps at which the track is known. If there are none, each statistic is NaN."""
+    def _compute(self, name: str) -> Statistics:
+        """Measure a track over the training steps at which it is finite. If there are none, each statistic is NaN."""
         version = self._version
-        track = version.track(name).span(0, version.samples)
-        known = np.repeat(version.in_split("train"), version.episodes["length"]) & np.isfinite(track).all(axis=1)
+        track = version.track(name).span(0, version.samples)  # (steps, width)
+        is_training = np.repeat(version.in_split("train"), version.episodes["length"])
+        is_counted = is_training & np.isfinite(track).all(axis=1)
+
         dimensions = []
-        for place, column in enumerate(track.T):
-            label = name if track.shape[1] == 1 else f"{name}[{place}]"
-            values = column[known].astype(np.float32)
-            dimensions.append(measure(label, values) if len(values) else replace(_UNKNOWN, name=label))
-        return Statistics("none", int(known.sum()), tuple(dimensions))
+        for index, column in enumerate(track.T):
+            label = name if track.shape[1] == 1 else f"{name}[{index}]"
+            values = column[is_counted].astype(np.float32)
+            dimensions.append(measure(label, values) if len(values) else _unknown_dimension(label))
+        return Statistics("none", int(is_counted.sum()), tuple(dimensions))
 
 
-def open_version(ref: object) -> VersionInfo:
-    """Describe a version.
-
-    Args:
-        ref: STORE, STORE@tag or STORE@id-prefix.
-    """
-    return VersionInfo(load_version(ref))
+def _unknown_dimension(name: str) -> Dimension:
+    return Dimension(name, mean=np.nan, std=np.nan, min=np.nan, max=np.nan, q01=np.nan, q99=np.nan)

@@ -1,4 +1,8 @@
-"""What is known of a version only from the one that it was built from."""
+"""Facts about how a version relates to the original recording, such as whether its images were ever resized.
+
+A version is either built from a recording, or derived from another version's shards. A derived version's own manifest
+does not have these facts, so the functions here follow the chain of parents.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -10,7 +14,8 @@ from roboshard.store.store import Store
 from roboshard.store.version import Version
 from roboshard.transforms.geometry import Size
 
-# For each of the presets' gripper rules that changes values: what was recorded for closed, and for open.
+# Presets convert gripper actions to run from 0 (closed) to 1 (open). These are the recorded values for (closed, open),
+# by the name of each conversion rule that changes them.
 _RECORDED_GRIPPER: dict[str | None, tuple[float, float]] = {
     "inverted": (1.0, -1.0),
     "relative_gripper": (1.0, -1.0),
@@ -20,72 +25,106 @@ _RECORDED_GRIPPER: dict[str | None, tuple[float, float]] = {
 
 
 def parent(version: Version) -> Version | None:
-    """The version whose shards this one was built from, if it is in the same store or where it was then."""
+    """Return the version that this one was derived from, or None if there is none or it cannot be found.
+
+    The parent is looked for in the same store, and then in the store that it was in at the time of the build.
+    """
     if not version.manifest.is_derived:
         return None
-    location, _, id = Store(version.storage).provenance(version.id).source.rpartition("@")
-    for place in (version.storage, location) if id != version.id else ():
+    parent_ref = Store(version.storage).provenance(version.id).source
+    parent_location, _, parent_id = parent_ref.rpartition("@")
+    if parent_id == version.id:
+        return None
+    for location in (version.storage, parent_location):
         with contextlib.suppress(RoboshardError):
-            return Store(place).open(id)
+            return Store(location).open(parent_id)
     return None
 
 
 def first_built(version: Version) -> Version:
-    """The earliest version that it goes back to and that is still there."""
-    earlier = parent(version)
-    return first_built(earlier) if earlier else version
+    """Return the oldest ancestor that can still be found, which may be the version itself."""
+    parent_version = parent(version)
+    return first_built(parent_version) if parent_version else version
 
 
 def taken(version: Version) -> dict[str, dict[str, Any]]:
-    """The action's columns that a preset made, each with its `column` and `rule`.
+    """Return the "take" transforms with which a dataset preset made the action's columns.
 
-    A version that was built from another records them as inherited, but format 1 did not at first.
+    Returns:
+        Each transform's record, by the name of the column that it made. The record has the source's `column`, and the
+        `rule` that converted its values.
     """
     manifest = version.manifest
     transforms = [*manifest.recipe.get("inherited", ()), *manifest.recipe.get("transforms", ())]
-    own = {transform["into"]: transform for transform in transforms if transform.get("name") == "take"}
-    earlier = parent(version) if not own and manifest.source_format == "rlds shards" else None
-    return taken(earlier) if earlier else own
+    takes = {transform["into"]: transform for transform in transforms if transform.get("name") == "take"}
+    if takes or manifest.source_format != "rlds shards":
+        return takes
+    # Some derived versions of format 1 lack "inherited", so only their parent knows.
+    parent_version = parent(version)
+    return taken(parent_version) if parent_version else {}
 
 
 def joined_columns(version: Version, track: str) -> list[str]:
-    """The recording's columns that make up the state or the action."""
+    """Return the recording's columns that were concatenated into `track`, which is "state" or "action"."""
     manifest = version.manifest
     columns = list(manifest.recipe.get(track, ()))
-    if not manifest.is_derived or columns != [track]:
+    is_copied_from_parent = manifest.is_derived and columns == [track]
+    if not is_copied_from_parent:
         return columns
-    if earlier := parent(version):
-        return joined_columns(earlier, track)
-    # A build names the dimensions of a column that has no names of its own `column[0]`, or `column` if it is one.
-    return list(dict.fromkeys(name.partition("[")[0] for name in getattr(manifest, track).names))
+    parent_version = parent(version)
+    if parent_version:
+        return joined_columns(parent_version, track)
+    # The parent is gone, so guess from the dimensions' names. Where the recording named none, a build calls them
+    # `column[0]`, `column[1]` and so on, or just `column` if there is only one.
+    dimension_names = getattr(manifest, track).names
+    return list(dict.fromkeys(name.partition("[")[0] for name in dimension_names))
 
 
 def has_recorded_size(version: Version) -> bool:
-    """Whether its pictures were never resized."""
-    if not version.manifest.is_derived:
-        return version.manifest.recipe.get("image_size") == "native"
+    """Whether the version's images have the recording's own size: neither it nor an ancestor resized them."""
+    manifest = version.manifest
+    if not manifest.is_derived:
+        return manifest.recipe.get("image_size") == "native"
     if Store(version.storage).provenance(version.id).has_recorded_size:
         return True
-    earlier = parent(version)
-    return earlier is not None and keeps_recorded_size(earlier, version.manifest.cameras + version.manifest.depth)
+    parent_version = parent(version)
+    return parent_version is not None and keeps_recorded_size(parent_version, manifest.cameras + manifest.depth)
 
 
 def keeps_recorded_size(earlier: Version, cameras: Iterable[Camera]) -> bool:
-    """Whether a build of these cameras from that version has pictures that were never resized."""
-    return set(cameras) <= {*earlier.manifest.cameras, *earlier.manifest.depth} and has_recorded_size(earlier)
+    """Whether a version that is derived from `earlier`, with these cameras and sizes, has the recording's own size."""
+    earlier_cameras = {*earlier.manifest.cameras, *earlier.manifest.depth}
+    return set(cameras) <= earlier_cameras and has_recorded_size(earlier)
 
 
 def obstacle_to_resizing(version: Version, camera: Camera, size: Size, mode: str) -> str | None:
-    """Why a camera's pictures cannot be resized again. A robot resizes once, and that must come to the same."""
-    earlier, (height, width) = version.manifest.resize, size
-    same_aspect = height * camera.width == width * camera.height
-    if (mode == earlier and (same_aspect or mode == "stretch")) or has_recorded_size(version):
+    """Say why a camera's stored images must not be resized again, if they must not.
+
+    A deployed robot resizes its camera's image once. So two resizes are allowed only if together they frame the image
+    as a single one would.
+
+    Args:
+        version: The version that stores the images.
+        camera: The camera, with its stored size.
+        size: The new (height, width).
+        mode: How to resize: "stretch", "pad" or "crop".
+
+    Returns:
+        The reason, as text for an error message, or None if the resize is allowed.
+    """
+    height, width = size
+    stored_mode = version.manifest.resize
+    has_same_aspect = height * camera.width == width * camera.height
+    is_like_one_resize = mode == stored_mode and (has_same_aspect or mode == "stretch")
+    if is_like_one_resize or has_recorded_size(version):
         return None
-    found = f"{camera.name} of {version} was resized to {camera.height}x{camera.width} by {earlier}"
-    return f"{found}. No robot could match resizing it again to {height}x{width} by {mode}"
+    return (
+        f"{camera.name} of {version} was resized to {camera.height}x{camera.width} by {stored_mode}. "
+        f"No robot could match resizing it again to {height}x{width} by {mode}"
+    )
 
 
 def recorded_gripper(version: Version) -> tuple[float, float] | None:
-    """If a preset changed the action "gripper" to run from 0 to 1: what was recorded for each of the two."""
+    """Return the recording's values for a (closed, open) gripper, or None unless a preset changed them to 0 and 1."""
     rule = taken(version).get("gripper", {}).get("rule")
     return _RECORDED_GRIPPER.get(rule) if "gripper" in version.manifest.action.names else None

@@ -1,7 +1,11 @@
-"""A version's objects: writing them, and opening them on this machine, through a local copy if they are remote."""
+"""Writing and opening a version's objects: the files in objects/, each named by the SHA-256 of its content.
 
-from collections.abc import Iterable
-from itertools import chain
+Objects hold all of a version that is not in its shards or its manifest, such as the sample index and the actions. Most
+are tables: .npy arrays with a checksum for each block. A table is memory-mapped when it is read, so the objects of a
+remote store are first downloaded to this machine.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,10 +19,12 @@ from roboshard.format.npy import Array
 from roboshard.format.tables import BLOCK
 from roboshard.store.storage import FileInfo, LocalStorage, Storage
 
-_PART = 8 << 20
+_MAX_COPY_BYTES = 8 << 20
+_MIN_WRITE_BYTES = 64 * BLOCK
 
 
 def write_object(storage: Storage, pieces: Iterable[bytes], extension: str) -> Blob:
+    """Store the concatenation of `pieces` as objects/HASH.EXTENSION, and return its hash and size."""
     with storage.draft() as draft:
         for piece in pieces:
             draft.write(piece)
@@ -27,57 +33,90 @@ def write_object(storage: Storage, pieces: Iterable[bytes], extension: str) -> B
     return blob
 
 
-def _in_parts(piece: Array) -> list[Array]:
-    """A long episode's rows, some megabytes at a time, since they are copied on their way."""
-    return np.array_split(piece, piece.nbytes // _PART + 1) if piece.nbytes > _PART else [piece]
-
-
 def write_table(storage: Storage, dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[Array]) -> Table:
-    """Store the array that `pieces` make when joined along their first axis."""
+    """Store an array and the checksums of its blocks, without holding the whole array in memory.
+
+    Args:
+        storage: The store's storage.
+        dtype: The stored dtype, to which the pieces are converted.
+        shape: The shape of the whole array.
+        pieces: Arrays that make the whole one when they are concatenated along their first axis.
+
+    Returns:
+        The table's entry for a manifest.
+
+    Raises:
+        ValueError: The pieces do not have `shape[0]` rows in all.
+    """
     checksums: list[int] = []
 
-    def stream() -> Iterable[bytes]:
-        pending = bytearray(npy.header(dtype, shape))
-        rows = 0
-        for piece in chain.from_iterable(map(_in_parts, pieces)):
-            rows += len(piece)
-            pending += piece.astype(dtype, copy=False).tobytes()
-            if len(pending) >= 64 * BLOCK:
-                whole = len(pending) - len(pending) % BLOCK
-                yield checked(bytes(pending[:whole]))
-                del pending[:whole]
-        if rows != shape[0]:
-            raise ValueError(f"a table of {shape[0]} rows was given {rows}")
-        yield checked(bytes(pending))
+    def checksummed_chunks() -> Iterator[bytes]:
+        for chunk in _npy_chunks(dtype, shape, pieces):
+            for offset in range(0, len(chunk), BLOCK):
+                checksums.append(xxhash.xxh3_64_intdigest(chunk[offset : offset + BLOCK]))
+            yield chunk
 
-    def checked(data: bytes) -> bytes:
-        checksums.extend(xxhash.xxh3_64_intdigest(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK))
-        return data
+    data_blob = write_object(storage, checksummed_chunks(), "npy")
+    checksums_blob = write_object(storage, [npy.dumps(np.array(checksums, "<u8"))], "npy")
+    return Table(data_blob, checksums_blob)
 
-    data = write_object(storage, stream(), "npy")
-    return Table(data, write_object(storage, [npy.dumps(np.array(checksums, "<u8"))], "npy"))
+
+def _npy_chunks(dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[Array]) -> Iterator[bytes]:
+    """Yield the bytes of an .npy file. Every chunk but the last is a whole number of checksum blocks."""
+    pending = bytearray(npy.header(dtype, shape))
+    rows = 0
+    for piece in _split_large(pieces):
+        rows += len(piece)
+        pending += piece.astype(dtype, copy=False).tobytes()
+        if len(pending) >= _MIN_WRITE_BYTES:
+            chunk_size = len(pending) - len(pending) % BLOCK
+            yield bytes(pending[:chunk_size])
+            del pending[:chunk_size]
+    if rows != shape[0]:
+        raise ValueError(f"a table of {shape[0]} rows was given {rows}")
+    yield bytes(pending)
+
+
+def _split_large(pieces: Iterable[Array]) -> Iterator[Array]:
+    """Split the pieces that are over a few megabytes, since each is copied several times on its way to the file."""
+    for piece in pieces:
+        if piece.nbytes > _MAX_COPY_BYTES:
+            yield from np.array_split(piece, piece.nbytes // _MAX_COPY_BYTES + 1)
+        else:
+            yield piece
 
 
 def local_path(storage: Storage, path: str, blob: Blob) -> str:
-    """Where an object can be opened on this machine. Objects are named by content, so a copy never goes stale."""
+    """Return a path at which an object can be opened on this machine.
+
+    A remote object is downloaded once, into ROBOSHARD_HOME. Objects are named by content, so a copy never goes stale.
+
+    Args:
+        storage: The store's storage.
+        path: The object's path in the store.
+        blob: The hash and size that a download must have.
+
+    Raises:
+        DamagedError: A remote object is missing, or does not match its hash.
+    """
     if storage.is_local:
         return storage.url(path)
-    mirror = LocalStorage(home_folder())
-    if mirror.stat(path) is None:
-        from filelock import FileLock  # it imports asyncio, which would slow every local start
+    cache = LocalStorage(home_folder())
+    if cache.stat(path) is None:
+        from filelock import FileLock  # it imports asyncio, which would slow every start on a local store
 
-        # One rank downloads while the machine's others wait.
-        with writing_to(mirror.location), FileLock(mirror.url("lock")):
-            if mirror.stat(path) is None:
-                _fetch(storage, mirror, path, blob)
-    return mirror.url(path)
+        # One rank downloads while the machine's other ranks wait.
+        with writing_to(cache.location), FileLock(cache.url("lock")):
+            if cache.stat(path) is None:
+                _download(storage, cache, path, blob)
+    return cache.url(path)
 
 
-def _fetch(storage: Storage, mirror: LocalStorage, path: str, blob: Blob) -> None:
-    mirror.sweep()
-    with mirror.draft() as draft:
+def _download(storage: Storage, cache: LocalStorage, path: str, blob: Blob) -> None:
+    cache.sweep()  # an earlier download may have been killed halfway
+    with cache.draft() as draft:
         try:
-            for block in storage.blocks(FileInfo(path, blob.size, "")):
+            for block in storage.blocks(FileInfo(path, blob.size, stamp="")):
                 draft.write(block)
         except NotFoundError:
             raise DamagedError(f"{storage.url(path)} is missing. Run the version's build again.") from None

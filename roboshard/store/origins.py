@@ -1,17 +1,28 @@
-"""Where each episode of a version was recorded: its source, and its number there. That is outside the id."""
+"""Tracing each episode of a version back to its recording: which source it came from, and its number there.
+
+A version can merge several sources and renumber their episodes, so a number alone may not lead a user to the recorded
+episode. The mapping is stored in the version's provenance, and does not affect the version's id.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from roboshard.store.provenance import Span
+from roboshard.store.provenance import OriginSpan
 from roboshard.store.store import Store
 from roboshard.store.version import Version
 
 
 class Origin(NamedTuple):
-    source: str  # a folder or a URL
+    """Where one episode was recorded.
+
+    Attributes:
+        source: The source dataset's folder or URL.
+        episode: The episode's number in that source.
+    """
+
+    source: str
     episode: int
 
     def __str__(self) -> str:
@@ -19,37 +30,55 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    def __init__(self, spans: Iterable[Span]) -> None:
+    """The origin of each episode of a version.
+
+    Attributes:
+        spans: Runs of episodes that have the same source and the same shift of their numbers, sorted by start.
+    """
+
+    def __init__(self, spans: Iterable[OriginSpan]) -> None:
         self.spans = sorted(spans, key=lambda span: span.start)
 
     @classmethod
     def of_episodes(cls, episodes: Iterable[tuple[int, Origin]]) -> "Origins":
-        """From each episode's number and origin, in order."""
-        spans: list[Span] = []
-        for number, (source, own) in episodes:
-            if spans and (spans[-1].source, spans[-1].offset) == (source, number - own):
+        """Make the mapping from (number in the version, origin) pairs, which must be sorted by number."""
+        spans: list[OriginSpan] = []
+        for number, (source, source_number) in episodes:
+            offset = number - source_number
+            if spans and spans[-1].source == source and spans[-1].offset == offset:
                 spans[-1] = replace(spans[-1], stop=number + 1)
             else:
-                spans.append(Span(source, number, number + 1, number - own))
+                spans.append(OriginSpan(source, start=number, stop=number + 1, offset=offset))
         return cls(spans)
 
     @classmethod
     def of_version(cls, version: Version) -> "Origins":
+        """Read the mapping from a version's provenance. It is empty if the origins are unknown."""
         provenance = Store(version.storage).provenance(version.id)
-        if provenance.origins or not provenance.source or "appended" in version.manifest.recipe:
+        if provenance.origins:
             return cls(provenance.origins)
-        return cls([Span(provenance.source, 0, int(version.episodes["number"][-1]) + 1, 0)])
+        # An older record names only the source. If nothing was appended, every episode is from there, by its number.
+        if provenance.source and "appended" not in version.manifest.recipe:
+            last_number = int(version.episodes["number"][-1])
+            return cls([OriginSpan(provenance.source, start=0, stop=last_number + 1, offset=0)])
+        return cls([])
 
     def find(self, number: int) -> Origin | None:
-        before = bisect_right(self.spans, number, key=lambda span: span.start)
-        span = self.spans[before - 1] if before else None
-        return Origin(span.source, number - span.offset) if span and number < span.stop else None
+        """Return the origin of the version's episode `number`, or None if it is unknown."""
+        index = bisect_right(self.spans, number, key=lambda span: span.start) - 1
+        if index < 0 or number >= self.spans[index].stop:
+            return None
+        span = self.spans[index]
+        return Origin(span.source, number - span.offset)
 
     def before(self, number: int) -> "Origins":
+        """Return the mapping of only the episodes below `number`."""
         return Origins(replace(span, stop=min(span.stop, number)) for span in self.spans if span.start < number)
 
     def aside(self, number: int) -> str:
-        """What a message adds after an episode's number, if that alone would not lead to it."""
+        """Return " (episode N of SOURCE)" to follow an episode's number in a message, or "" if that adds nothing."""
         origin = self.find(number)
-        is_plain = len(self.spans) == 1 and not self.spans[0].offset
-        return f" ({origin})" if origin and not is_plain else ""
+        has_sources_own_numbers = len(self.spans) == 1 and self.spans[0].offset == 0
+        if origin is None or has_sources_own_numbers:
+            return ""
+        return f" ({origin})"

@@ -1,6 +1,8 @@
-"""What the first pass read of a remote source, kept in work/ so that a job which is run again need not fetch it.
+"""A cache of what a build's first pass read from a remote source, so that a rerun need not download it again.
 
-These are the source's own bytes and not results, so every check runs again on them.
+The first pass, or scan, reads and checks each episode's numbers. Each of its tasks saves the byte ranges that it
+fetched as one file in the store's work/scans/. These are the source's own bytes and not results, so a rerun repeats
+every check on them. A file holds a SHA-256 checksum, followed by the ranges.
 """
 
 import contextlib
@@ -13,45 +15,56 @@ from roboshard.store.storage import Storage
 from roboshard.store.storage.saved_reads import MAX_BYTES, SavedReads
 
 FOLDER = "work/scans"
-_REVISION = b"1"  # of the encoding; a file of another is not found to match its seal
+_REVISION = b"1"  # of the encoding. It goes into the checksum, so a file of another revision is ignored as damaged
+_CHECKSUM_BYTES = 32
+_MAX_FILE_BYTES = 2 * MAX_BYTES  # the ranges, and ample room for their keys
 
 _log = logging.getLogger("roboshard")
 
 
-def _seal(body: bytes) -> bytes:
-    return hashlib.sha256(_REVISION + body).digest()
-
-
-def _load(store: Storage, path: str) -> SavedReads:
-    """A damaged file is no file: its ranges are just fetched again."""
-    try:
-        data = store.read(path, 2 * MAX_BYTES)
-    except (NotFoundError, StoreError):
-        return SavedReads()
-    return SavedReads(data[32:] if data[:32] == _seal(data[32:]) else b"")
-
-
 @contextlib.contextmanager
 def saved_in(store: Storage, key: str, source: Storage, is_sound: Callable[[], bool]) -> Iterator[None]:
-    """Serve the reads of `source` from what `store` has under this key, and afterwards add those that were new.
+    """Within the `with` block, serve a source's reads from a cache file. Afterwards, save the new reads to that file.
 
-    They are not added unless `is_sound` says so: bytes that were damaged on their way must not be served again.
+    Args:
+        store: The storage of the store that is being built, which holds the cache file.
+        key: The cache file's name, which identifies the scan task.
+        source: The storage whose reads are cached.
+        is_sound: Is called after the block, and says whether all that was read looked right. If not, nothing is saved,
+            since bytes that were damaged in transit must not be served again.
     """
     path = f"{FOLDER}/{key}"
-    saved = _load(store, path)
-    with source.saving_reads(saved):
+    cache = _load(store, path)
+    with source.saving_reads(cache):
         yield
-    if saved.has_news and is_sound():
-        body = saved.encode()
-        with contextlib.suppress(StorageError, OSError):  # it only saves time; a shard will meet the same fault
-            store.write(path, _seal(body) + body)
+    if cache.has_new_ranges and is_sound():
+        body = cache.encode()
+        # The cache only saves time. If the store cannot be written to, the first shard will report that.
+        with contextlib.suppress(StorageError, OSError):
+            store.write(path, _checksum(body) + body)
 
 
 def keep_only(store: Storage, keys: Collection[str]) -> None:
-    """For a build that has published, and so must not fail."""
+    """Delete every cache file but these. A failure is only logged, since the build's version is already published."""
     try:
         for file in store.list(FOLDER):
             if file.path.rpartition("/")[2] not in keys:
                 store.delete(file.path)
     except StorageError as error:
         _log.warning("Parts of the source remain in %s. %s", store.url(FOLDER), error)
+
+
+def _load(store: Storage, path: str) -> SavedReads:
+    """Read a cache file. If it is missing or damaged the cache is empty, and the ranges are just fetched again."""
+    try:
+        data = store.read(path, _MAX_FILE_BYTES)
+    except (NotFoundError, StoreError):
+        return SavedReads()
+    body = data[_CHECKSUM_BYTES:]
+    if data[:_CHECKSUM_BYTES] != _checksum(body):
+        return SavedReads()
+    return SavedReads(body)
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(_REVISION + body).digest()

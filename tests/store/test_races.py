@@ -74,7 +74,7 @@ def test_a_conflict_on_s3_is_tried_again(proxy, recording):
 
 
 def test_a_writer_that_slept_with_the_lock_cannot_overwrite_the_next(tmp_path, monkeypatch):
-    monkeypatch.setattr(swapping, "PATIENCE", 0.05)
+    monkeypatch.setattr(swapping, "STALE_LOCK_SECONDS", 0.05)
     path = tmp_path / "tag"
     path.write_bytes(b"base")
 
@@ -94,8 +94,8 @@ def test_a_build_that_sleeps_after_its_last_lease_check(recording, store, monkey
     def then_sleep(lease):
         check(lease)
         monkeypatch.undo()
-        lease._renewed -= 2 * leases.EXPIRY
-        os.utime(store / lease.path, (0, lease._renewed))
+        lease._renewed_at -= 2 * leases.EXPIRY
+        os.utime(store / lease.path, (0, lease._renewed_at))
         collect(Store(store), delete=gc_runs)
 
     monkeypatch.setattr(leases.Lease, "check", then_sleep)

@@ -126,7 +126,7 @@ def test_a_build_and_an_epoch_outlive_a_link_of_200_kb_a_second(s3, tmp_path, mo
 
 
 def test_only_the_part_that_failed_is_sent_again(proxy, s3, monkeypatch):
-    monkeypatch.setattr(s3_module, "_PART", 5 << 20)
+    monkeypatch.setattr(s3_module, "_PART_BYTES", 5 << 20)
     data, faults = np.random.default_rng(0).bytes(12 << 20), iter([500, 503])
     proxy.fault = lambda method, path: next(faults, None) if "partNumber=2" in path else None
     open_storage("s3://robots/parts").write("big", data)

@@ -1,4 +1,7 @@
-"""One interface over folders and object stores."""
+"""File access through one interface, `Storage`, for local folders, S3, Google Cloud Storage, Azure and web servers.
+
+Both stores and source datasets are read through it. `open_storage` picks the class that fits a path or a URL.
+"""
 
 import os
 import re
@@ -11,7 +14,7 @@ from roboshard.store.storage.local import LocalStorage
 __all__ = ["Draft", "FileInfo", "LocalStorage", "Storage", "open_storage", "refuse_secrets"]
 
 
-_SECRET = re.compile(
+_URL_WITH_SECRET = re.compile(
     r"""
     https?://[^/@:\[]*:(?!\d+(/|@[^/@]*$|$))[^@]*@  # USER:PASSWORD@, and not HOST:PORT@tag
     | https?://[^/]*@[^/]*/  # TOKEN@HOST/
@@ -23,16 +26,27 @@ _SECRET = re.compile(
 
 
 def refuse_secrets(location: str) -> None:
-    """A location is written into runs, provenance and messages, so it must hold no password."""
-    if _SECRET.search(location):
-        found = f"The URL {location.partition('://')[0]}://[hidden] holds a password or a token"
+    """Raise ConfigError if a URL holds a password or a token.
+
+    Locations are written into training runs, provenance records and messages, where a secret would leak.
+    """
+    if _URL_WITH_SECRET.search(location):
+        scheme = location.partition("://")[0]
         raise ConfigError(
-            f"{found}, which would be saved with each run. Give keys in the provider's variables instead."
+            f"The URL {scheme}://[hidden] holds a password or a token, which would be saved with each run. "
+            "Give keys in the provider's variables instead."
         )
 
 
 def open_storage(location: str | os.PathLike[str]) -> Storage:
-    """The storage at a path or URL. Nothing is read or created yet."""
+    """Return the storage at a path or URL. Nothing at that location is read or created yet.
+
+    Args:
+        location: A folder, or a file://, s3://, gs://, az://, https:// or http:// URL.
+
+    Raises:
+        ConfigError: The location is empty, holds a secret or has an unknown scheme.
+    """
     location = os.fspath(location)
     refuse_secrets(location)
     if not location:
@@ -41,11 +55,18 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
         return LocalStorage(unquote(urlsplit(location).path))
     if "://" not in location:
         return LocalStorage(location)
-    from roboshard.store.storage import remote, s3  # obstore starts threads, which local users can do without
 
-    buckets = {"s3": s3.S3Storage, "gs": remote.GoogleStorage, "az": remote.AzureStorage}
-    kinds = buckets | {"https": remote.RemoteStorage, "http": remote.RemoteStorage}
+    # These are imported late because obstore starts threads, which a user of local folders does not need.
+    from roboshard.store.storage import remote, s3
+
+    class_by_scheme: dict[str, type[remote.RemoteStorage]] = {
+        "s3": s3.S3Storage,
+        "gs": remote.GoogleStorage,
+        "az": remote.AzureStorage,
+        "https": remote.RemoteStorage,
+        "http": remote.RemoteStorage,
+    }
     scheme = location.partition("://")[0]
-    if scheme not in kinds:
-        raise ConfigError(f"{location} has the unknown scheme {scheme!r}. {suggest(scheme, kinds)}")
-    return kinds[scheme](location)
+    if scheme not in class_by_scheme:
+        raise ConfigError(f"{location} has the unknown scheme {scheme!r}. {suggest(scheme, class_by_scheme)}")
+    return class_by_scheme[scheme](location)

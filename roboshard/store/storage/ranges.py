@@ -1,58 +1,75 @@
-"""A remote file as a seekable stream, made of ranged requests."""
+"""A remote file as a seekable stream, so that a parquet or video decoder can read it through HTTP range requests."""
 
 import bisect
 import io
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from roboshard.store.spans import merge_spans
 
 Span = tuple[int, int]  # start and stop, in bytes
 
-_FIRST_WINDOW = 128 << 10
-_LAST_WINDOW = 8 << 20
-_AT_ONCE = 16  # requests
-_WASTE = 0.25  # of the wanted bytes, that may be read through to save requests
-_WIDEST_GAP = 1 << 20  # a request of its own is quicker than reading through more
+_MIN_REQUEST_BYTES = 128 << 10
+_MAX_REQUEST_BYTES = 8 << 20  # unless a single read asks for more
+_PARALLEL_REQUESTS = 16
+_MAX_WASTE = 0.25  # unwanted bytes that may be fetched to save requests, as a fraction of the wanted bytes
+_MAX_GAP_BYTES = 1 << 20  # a separate request is quicker than fetching a wider gap
 
 
 def coalesce(spans: Iterable[Span]) -> list[Span]:
-    """Fewer spans that cover these. The narrowest gaps are read through first, as far as the waste allows."""
-    joined: list[Span] = []
-    for start, stop in sorted(span for span in spans if span[0] < span[1]):
-        if joined and start <= joined[-1][1]:
-            joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
-        else:
-            joined.append((start, stop))
-    allowance = _WASTE * sum(stop - start for start, stop in joined)
-    bridged = set()
-    for gap, at in sorted((joined[at][0] - joined[at - 1][1], at) for at in range(1, len(joined))):
-        allowance -= gap
-        if allowance < 0 or gap > _WIDEST_GAP:
+    """Return fewer spans that cover these, to save requests.
+
+    Neighbouring spans are joined across the gap between them, narrowest gap first, within a budget of wasted bytes.
+    """
+    wanted = merge_spans((start, stop) for start, stop in spans if start < stop)
+    gaps = [(stop, next_start) for (_, stop), (next_start, _) in pairwise(wanted)]
+    gaps.sort(key=lambda gap: gap[1] - gap[0])
+
+    budget = _MAX_WASTE * sum(stop - start for start, stop in wanted)
+    filled_gaps = []
+    for start, stop in gaps:
+        width = stop - start
+        if width > budget or width > _MAX_GAP_BYTES:
             break
-        bridged.add(at)
-    merged: list[Span] = []
-    for at, (start, stop) in enumerate(joined):
-        merged.append((merged.pop()[0] if at in bridged else start, stop))
-    return merged
+        budget -= width
+        filled_gaps.append((start, stop))
+    return merge_spans(wanted + filled_gaps)
+
+
+class _Buffer(NamedTuple):
+    """Bytes that have been fetched, and the offset in the file at which they start."""
+
+    start: int
+    data: memoryview
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.data)
 
 
 class RangeReader(io.RawIOBase):
-    """Its requests start small after a seek, and double while reading goes straight on.
+    """A read-only file whose bytes are fetched on demand.
+
+    Requests start small after a seek, and double in size while the file is read sequentially.
 
     Args:
-        size: The file's.
-        fetch: Gets the bytes from a start to a stop.
+        size: The file's size in bytes.
+        fetch: Takes a start and a stop offset, and returns those bytes.
+
+    Attributes:
+        read_ahead: If set, requests do not grow. Each one goes this many bytes past what was asked for.
     """
 
     def __init__(self, size: int, fetch: Callable[[int, int], memoryview]) -> None:
-        self.read_ahead: int | None = None  # if set, each request goes just so far past what is asked for
+        self.read_ahead: int | None = None
         self._size = size
         self._fetch = fetch
         self._position = 0
-        self._start = 0  # of the window
-        self._window = memoryview(b"")
-        self._preloaded: list[tuple[int, memoryview]] = []  # by start
+        self._buffer = _Buffer(0, memoryview(b""))  # the one that the last read ended in
+        self._preloaded: list[_Buffer] = []  # sorted by start
 
     def readable(self) -> bool:
         return True
@@ -61,49 +78,62 @@ class RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        self._position = origin + offset
         return self._position
 
     def preload(self, spans: Iterable[Span]) -> None:
-        """Fetch these parts side by side, and keep them for the reads that follow."""
-        # The request for a footer often brings the end of the data with it, or all of a small file.
-        tail = [(self._start, self._window)] if self._start + len(self._window) == self._size else []
-        end = self._start if tail else self._size
-        merged = coalesce((max(start, 0), min(stop, end)) for start, stop in spans)
-        pieces = [
-            (at, min(at + _LAST_WINDOW, stop)) for start, stop in merged for at in range(start, stop, _LAST_WINDOW)
-        ]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            self._preloaded = [*pool.map(lambda span: (span[0], self._fetch(*span)), pieces), *tail]
+        """Fetch these byte spans in parallel, and keep them for the reads that follow."""
+        # The request for a footer often brings the end of the data with it, or all of a small file. That is kept.
+        has_tail = self._buffer.stop == self._size
+        fetch_until = self._buffer.start if has_tail else self._size
+        clipped = [(max(start, 0), min(stop, fetch_until)) for start, stop in spans]
+
+        requests = []
+        for start, stop in coalesce(clipped):
+            for offset in range(start, stop, _MAX_REQUEST_BYTES):
+                requests.append((offset, min(offset + _MAX_REQUEST_BYTES, stop)))
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            self._preloaded = list(pool.map(lambda span: self._fetch_buffer(*span), requests))
+        if has_tail:
+            self._preloaded.append(self._buffer)
 
     def readinto(self, buffer: Any, /) -> int:
         target = memoryview(buffer).cast("B")
         wanted = max(0, min(len(target), self._size - self._position))
         done = 0
         while done < wanted:
-            if not 0 <= self._position - self._start < len(self._window):
-                self._start, self._window = self._next_window(wanted - done)
-            inside = self._position - self._start
-            piece = self._window[inside : inside + wanted - done]
+            if not 0 <= self._position - self._buffer.start < len(self._buffer.data):
+                self._buffer = self._next_buffer(wanted - done)
+            offset = self._position - self._buffer.start
+            piece = self._buffer.data[offset : offset + wanted - done]
             target[done : done + len(piece)] = piece
             done += len(piece)
             self._position += len(piece)
         return done
 
-    def _next_window(self, wanted: int) -> tuple[int, memoryview]:
-        before = bisect.bisect_right(self._preloaded, self._position, key=lambda piece: piece[0])
-        if before:
-            start, data = self._preloaded[before - 1]
-            if self._position < start + len(data):
-                return start, data
-        stop = min(self._size, self._position + self._request_size(wanted))
-        if self._position < self._start < stop <= self._start + len(self._window):  # as for a footer that is long
-            return self._position, memoryview(b"".join([self._fetch(self._position, self._start), self._window]))
-        return self._position, self._fetch(self._position, stop)
+    def _next_buffer(self, wanted: int) -> _Buffer:
+        """Find or fetch a buffer that contains the current position."""
+        position = self._position
+        index = bisect.bisect_right(self._preloaded, position, key=lambda buffer: buffer.start) - 1
+        if index >= 0 and position < self._preloaded[index].stop:
+            return self._preloaded[index]
+
+        stop = min(self._size, position + self._request_size(wanted))
+        current = self._buffer
+        if position < current.start < stop <= current.stop:
+            # The request would end inside the current buffer, as when a footer proves longer than the first guess.
+            # Only the missing front is fetched.
+            front = self._fetch(position, current.start)
+            return _Buffer(position, memoryview(b"".join([front, current.data])))
+        return self._fetch_buffer(position, stop)
+
+    def _fetch_buffer(self, start: int, stop: int) -> _Buffer:
+        return _Buffer(start, self._fetch(start, stop))
 
     def _request_size(self, wanted: int) -> int:
         if self.read_ahead is not None:
             return wanted + self.read_ahead
-        goes_straight_on = self._position == self._start + len(self._window)
-        doubled = min(2 * len(self._window), _LAST_WINDOW) if goes_straight_on else 0
-        return max(_FIRST_WINDOW, doubled, wanted)
+        is_sequential = self._position == self._buffer.stop
+        doubled = min(2 * len(self._buffer.data), _MAX_REQUEST_BYTES) if is_sequential else 0
+        return max(_MIN_REQUEST_BYTES, doubled, wanted)

@@ -1,6 +1,7 @@
-"""Which failures of a request are worth another try, and for how long.
+"""Retrying requests to object stores: which failures are worth another try, and for how long.
 
-obstore tells most failures apart only in their text, so the other clients' errors are put in its words.
+obstore raises few distinct exception types, so most failures are classified by their message. Errors from other HTTP
+clients are first reworded as obstore's, by `status_error`, so that the same patterns match them.
 """
 
 import os
@@ -16,20 +17,29 @@ from roboshard.errors import ConfigError, NotFoundError, StorageError, summary
 
 T = TypeVar("T")
 
-_STALL = 30.0  # seconds
+_MAX_STALL_SECONDS = 30.0
+_FIRST_BACKOFF_SECONDS = 0.05
+_MAX_BACKOFF_SECONDS = 5.0
+_MAX_DOUBLINGS = 10  # of the backoff, so that the power cannot overflow
+
 _REQUEST_ERRORS = (exceptions.BaseError, OSError)
-_REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, PermissionError)
-_REJECTED = re.compile(
+_PERMISSION_ERRORS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, PermissionError)
+_PERMANENT_REJECTION = re.compile(
     r"""
-    status\ code:\ (3\d\d|(?!408|429)4\d\d(?!.*RequestTimeout)|501|505|507)
-    | without\ LOCATION | non-partial\ response | [Hh]eader\ missing | invalid\ \w+\ response
+    status\ code:\ (
+        3\d\d  # a redirect that the client did not follow
+        | (?!408|429)4\d\d(?!.*RequestTimeout)  # a client error, other than a timeout or throttling
+        | 501|505|507  # not implemented, unsupported HTTP version, or out of space
+    )
+    | without\ LOCATION | non-partial\ response | [Hh]eader\ missing | invalid\ \w+\ response  # a malformed response
     """,
     re.DOTALL | re.VERBOSE,
 )
-_UNTRUSTED = re.compile("InvalidCertificate|CERTIFICATE_VERIFY_FAILED")
-_UNUSABLE = re.compile("builder error|Invalid endpoint|Parameter validation failed")
-_NO_KEYS = re.compile("credential provider|performing token request|CredentialRetrievalError")
-_STALE_KEYS = re.compile(
+_TIMEOUT = re.compile("TimedOut|timed out|(Read|Connect)Timeout")
+_UNTRUSTED_CERTIFICATE = re.compile("InvalidCertificate|CERTIFICATE_VERIFY_FAILED")
+_MALFORMED_REQUEST = re.compile("builder error|Invalid endpoint|Parameter validation failed")
+_MISSING_CREDENTIALS = re.compile("credential provider|performing token request|CredentialRetrievalError")
+_INVALID_CREDENTIALS = re.compile(
     r"""
     ExpiredToken | InvalidToken | TokenRefreshRequired | InvalidAccessKeyId | SignatureDoesNotMatch  # S3
     | AuthenticationFailed | AuthorizationFailure  # Azure
@@ -40,17 +50,18 @@ _STALE_KEYS = re.compile(
 
 
 class KeysError(OSError):
-    """The keys could not be read or fetched."""
+    """The credentials could not be read or fetched. That may pass, so the request is retried."""
 
 
 def status_error(status: int, detail: str) -> OSError:
-    """The error for a server's answer."""
-    kinds: dict[int, type[OSError]] = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
-    return kinds.get(status, OSError)(f"status code: {status}: {detail}")
+    """Return an error for an HTTP status, worded as obstore would word it."""
+    classes: dict[int, type[OSError]] = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
+    error_class = classes.get(status, OSError)
+    return error_class(f"status code: {status}: {detail}")
 
 
 def default_deadline() -> float:
-    """Seconds for which one request is retried."""
+    """Return the number of seconds for which one request is retried, from ROBOSHARD_DEADLINE."""
     text = os.environ.get("ROBOSHARD_DEADLINE", "120")
     if not re.fullmatch(r"\d+\.?\d*", text):
         raise ConfigError(f"ROBOSHARD_DEADLINE is {text!r}; it must be a number of seconds.")
@@ -58,70 +69,96 @@ def default_deadline() -> float:
 
 
 def stall_seconds(deadline: float) -> float:
-    """How long a request may go without sending or receiving anything."""
-    return min(_STALL, max(deadline, 1.0))
+    """Return how long a request may go without sending or receiving anything: the deadline, kept within 1 to 30 s."""
+    return min(_MAX_STALL_SECONDS, max(deadline, 1.0))
 
 
 def is_stall(error: BaseException) -> bool:
-    return bool(re.search("TimedOut|timed out|(Read|Connect)Timeout", str(error)))
+    """Whether the request timed out."""
+    return bool(_TIMEOUT.search(str(error)))
 
 
-def is_absence(error: BaseException) -> bool:
+def is_not_found(error: BaseException) -> bool:
     return isinstance(error, FileNotFoundError | exceptions.NotFoundError)
 
 
 def is_refusal(error: BaseException) -> bool:
-    return isinstance(error, _REFUSALS) or "status code: 400" in str(error)
+    """Whether the server denied the request. That includes status 400, which S3 gives for an expired token."""
+    return isinstance(error, _PERMISSION_ERRORS) or "status code: 400" in str(error)
 
 
-def lacks_keys(error: BaseException) -> bool:
-    return isinstance(error, KeysError) or bool(_NO_KEYS.search(str(error)))
+def is_missing_credentials(error: BaseException) -> bool:
+    """Whether the client could not get credentials to sign the request with."""
+    return isinstance(error, KeysError) or bool(_MISSING_CREDENTIALS.search(str(error)))
 
 
-def rejects_keys(error: BaseException) -> bool:
-    """Whether the server does not know the keys, as opposed to knowing them and not allowing the request."""
-    return bool(_STALE_KEYS.search(str(error)))
+def is_invalid_credentials(error: BaseException) -> bool:
+    """Whether the server does not accept the credentials at all, as opposed to denying them this one request."""
+    return bool(_INVALID_CREDENTIALS.search(str(error)))
 
 
-def raise_if_final(error: BaseException, url: str) -> None:
-    text, cause = str(error), summary(error)
-    if is_absence(error):
+def raise_if_permanent(error: BaseException, url: str) -> None:
+    """Raise NotFoundError or StorageError if a retry cannot help. Otherwise do nothing."""
+    text = str(error)
+    cause = summary(error)
+    if is_not_found(error):
         raise NotFoundError(f"{url} does not exist.") from None
-    if isinstance(error, _REFUSALS) or "ExpiredToken" in text:
+    if isinstance(error, _PERMISSION_ERRORS) or "ExpiredToken" in text:
         raise StorageError(f"Access to {url} was refused. Check the credentials. ({cause})") from None
     if isinstance(error, exceptions.InvalidPathError):
         raise StorageError(f"{url} has an object whose name cannot be read. Rename or move it. ({cause})") from None
-    if _UNTRUSTED.search(text):
-        remedy = "Name its authority's file in AWS_CA_BUNDLE for S3, or else in SSL_CERT_FILE"
-        raise StorageError(f"The certificate of the server of {url} is not trusted. {remedy}.") from None
-    if _UNUSABLE.search(text):
+    if _UNTRUSTED_CERTIFICATE.search(text):
+        raise StorageError(
+            f"The certificate of the server of {url} is not trusted. "
+            "Name its authority's file in AWS_CA_BUNDLE for S3, or else in SSL_CERT_FILE."
+        ) from None
+    if _MALFORMED_REQUEST.search(text):
         raise StorageError(f"No request can be made for {url}: {cause}") from None
-    if isinstance(error, exceptions.NotSupportedError) or _REJECTED.search(text):
+    if isinstance(error, exceptions.NotSupportedError) or _PERMANENT_REJECTION.search(text):
         raise StorageError(f"The server rejected a request for {url}: {cause}") from None
 
 
 def pause(failures: int) -> float:
-    """Seconds to wait. The jitter keeps many throttled readers from coming back together."""
-    return random.uniform(0.5, 1.0) * min(0.05 * 2.0 ** min(failures, 10), 5.0)
+    """Return the seconds to wait before a retry. `failures` counts those before the one that has just happened.
+
+    The wait grows exponentially. Its jitter keeps many throttled readers from all coming back together.
+    """
+    backoff = _FIRST_BACKOFF_SECONDS * 2.0 ** min(failures, _MAX_DOUBLINGS)
+    return random.uniform(0.5, 1.0) * min(backoff, _MAX_BACKOFF_SECONDS)
 
 
 def gave_up(url: str, deadline: float, error: BaseException) -> StorageError:
+    """Return the error for a request that was still failing, last with `error`, after `deadline` seconds."""
     cause = "The server did not answer." if is_stall(error) else f"The last failure: {summary(error)}"
     return StorageError(f"Gave up on {url} after {deadline:g} s. {cause}")
 
 
-def retrying(url: str, deadline: float, request: Callable[[], T], recover: Callable[[BaseException, str], None]) -> T:
-    """Make a request until it succeeds. `recover` gets each failure and the URL, and raises if it is final."""
-    end: float | None = None  # counted from the first failure, since a slow transfer may rightly take longer
+def with_retries(
+    url: str, deadline: float, request: Callable[[], T], recover: Callable[[BaseException, str], None]
+) -> T:
+    """Make a request until it succeeds, and return its result.
+
+    Args:
+        url: What is requested, for messages.
+        deadline: Seconds for which to retry. They count from the first failure, since a slow transfer that makes
+            progress may rightly take longer.
+        request: Makes one attempt.
+        recover: Is called with each failure and the URL. It prepares the next attempt, or raises to end the retries.
+
+    Raises:
+        StorageError: The deadline has passed.
+    """
+    give_up_at: float | None = None
     failures = 0
     while True:
         try:
             return request()
         except _REQUEST_ERRORS as error:
             recover(error, url)
-            end = end or time.monotonic() + deadline
+            if give_up_at is None:
+                give_up_at = time.monotonic() + deadline
             wait = pause(failures)
-            if time.monotonic() + wait > end:
+            if time.monotonic() + wait > give_up_at:
                 raise gave_up(url, deadline, error) from None
         time.sleep(wait)
         failures += 1
