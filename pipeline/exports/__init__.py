@@ -1,1 +1,1 @@
-"""Versions in the formats of other tools."""
+"""`roboshard export`, which writes a dataset version in the format of another training codebase."""

@@ -1,4 +1,4 @@
-"""The names that Diffusers gives the weights of Wan's VAE, turned into Wan's own."""
+"""Renaming the tensors of a Wan VAE checkpoint from Diffusers' naming to Wan's own, which diffsynth's model expects."""
 
 import re
 from collections.abc import Mapping
@@ -6,14 +6,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_IN_A_BLOCK = {
+# Both tables go from Diffusers' name to Wan's.
+_RESIDUAL_BLOCK_LAYERS = {
     "norm1": "residual.0",
     "conv1": "residual.2",
     "norm2": "residual.3",
     "conv2": "residual.6",
     "conv_shortcut": "shortcut",
 }
-_OTHERS = {
+_OTHER_MODULES = {
     "conv_in": "conv1",
     "norm_out": "head.0",
     "conv_out": "head.2",
@@ -22,26 +23,37 @@ _OTHERS = {
     "mid_block.resnets.1": "middle.2",
     "post_quant_conv": "conv2",
     "quant_conv": "conv1",
-    "downsampler": "downsamples.2",  # after a stage's two blocks
-    "upsampler": "upsamples.3",  # or three
+    "downsampler": "downsamples.2",  # it follows the two residual blocks of an encoder stage
+    "upsampler": "upsamples.3",  # it follows the three residual blocks of a decoder stage
 }
+_RESIDUAL_BLOCK_LAYER = re.compile(r"(?<=\d\.)(norm[12]|conv[12]|conv_shortcut)\b")  # after the block's number
+_OTHER_MODULE = re.compile(rf"\b({'|'.join(map(re.escape, _OTHER_MODULES))})\b")
+_BLOCKS_PER_DECODER_STAGE = 3
 
 
-def _renamed(name: str, is_nested: bool) -> str:
-    """Wan 2.2 nests blocks in stages, as Diffusers does. Wan 2.1 has one list, with four entries to a stage."""
-    name = re.sub(r"(?<=\d\.)(norm[12]|conv[12]|conv_shortcut)\b", lambda match: _IN_A_BLOCK[match[0]], name)
-    name = re.sub(rf"\b({'|'.join(map(re.escape, _OTHERS))})\b", lambda match: _OTHERS[match[0]], name)
-    if is_nested:
+def with_wan_names(tensors: Mapping[str, T]) -> dict[str, T]:
+    """Return a VAE's state dict with Wan's names. One that does not have Diffusers' names is returned unchanged."""
+    if "quant_conv.weight" not in tensors:
+        return dict(tensors)
+    is_wan_2_2 = any(".downsampler." in name for name in tensors)
+    return {_wan_name(name, is_wan_2_2): tensor for name, tensor in tensors.items()}
+
+
+def _wan_name(name: str, is_wan_2_2: bool) -> str:
+    name = _RESIDUAL_BLOCK_LAYER.sub(lambda match: _RESIDUAL_BLOCK_LAYERS[match[0]], name)
+    name = _OTHER_MODULE.sub(lambda match: _OTHER_MODULES[match[0]], name)
+    if is_wan_2_2:
+        # Wan 2.2 nests the blocks in stages, as Diffusers does.
         name = re.sub(r"(down|up)_blocks\.(\d+)\.resnets", r"\1samples.\2.\1samples", name)
     else:
-        name = re.sub(r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda at: f"upsamples.{4 * int(at[1]) + int(at[2])}", name)
-        name = re.sub(r"up_blocks\.(\d+)\.upsamplers\.0", lambda at: f"upsamples.{4 * int(at[1]) + 3}", name)
+        # Wan 2.1's decoder is one flat list, in which each stage's blocks are followed by its upsampler.
+        name = re.sub(r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda match: _flat_name(match[1], int(match[2])), name)
+        name = re.sub(
+            r"up_blocks\.(\d+)\.upsamplers\.0", lambda match: _flat_name(match[1], _BLOCKS_PER_DECODER_STAGE), name
+        )
     return re.sub(r"(down|up)_blocks", r"\1samples", name)
 
 
-def with_wans_names(tensors: Mapping[str, T]) -> dict[str, T]:
-    """Any others are left as they are."""
-    if "quant_conv.weight" not in tensors:
-        return dict(tensors)
-    is_nested = any(".downsampler." in name for name in tensors)
-    return {_renamed(name, is_nested): tensor for name, tensor in tensors.items()}
+def _flat_name(stage: str, index_in_stage: int) -> str:
+    entries_per_stage = _BLOCKS_PER_DECODER_STAGE + 1
+    return f"upsamples.{int(stage) * entries_per_stage + index_in_stage}"

@@ -1,30 +1,31 @@
-"""A layer, as the driver makes it: its settings, its shards, and its entry in the manifest."""
+"""The driver's part in building a latent layer: checking its settings, planning its shards and handing out its tasks.
 
-import contextlib
-import hashlib
+A layer is a second set of shards, beside the frames, that holds Wan VAE latents. Its unit is a record. In a "clip"
+layer a record is a short video that begins at one step and spans that step's action chunk. In an "episode" layer a
+record is a whole episode. The workers' part is in `writer.py`.
+"""
+
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import msgspec
 import numpy as np
 
 from roboshard.cli.progress import format_bytes
 from roboshard.errors import ConfigError, StorageError
-from roboshard.format import npy
 from roboshard.format.index import MAX_SHARD_BYTES, index_dtype
 from roboshard.format.layers import latent_count
-from roboshard.format.manifest import Camera, Layer, TextEmbeddings, canonical_json
-from roboshard.format.npy import Array
+from roboshard.format.manifest import Camera, Layer
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.executors import local_gpus, open_encoders
 from roboshard.pipeline.latents import models
-from roboshard.pipeline.latents.weights import TEXT_FILES, VAE_FILES, Weights
-from roboshard.pipeline.latents.writer import LayerTask, write_layer_shard
+from roboshard.pipeline.latents.embeddings import embed_texts, write_embeddings
+from roboshard.pipeline.latents.weights import TEXT_ENCODER_FILES, VAE_FILES, Weights
+from roboshard.pipeline.latents.writer import LayerTask, padded_frame_count, write_layer_shard
 from roboshard.pipeline.plan.packing import Piece
 from roboshard.pipeline.plan.planner import Plan, PlannedShard, numbers_bytes, pack_shards
 from roboshard.pipeline.plan.shard_format import ShardFormat
@@ -35,235 +36,337 @@ from roboshard.pipeline.schema import Schema
 from roboshard.pipeline.sources.stored import StoredSource
 from roboshard.pipeline.spool import Parked, Spool
 from roboshard.pipeline.write.sharding import Made, Sharder, Written, index_rows
-from roboshard.pipeline.write.writer import ShardTask
 from roboshard.store.objects import write_table
-from roboshard.store.receipts import Receipt
 from roboshard.store.storage import Storage
 from roboshard.store.version import Version
 from roboshard.transforms.geometry import Size
 
-EPISODE_SIZE = (480, 832)
-_TEXTS_IN_A_TASK = 256
+_WAN_FRAME_SIZE = (480, 832)  # the (height, width) that Wan was trained at
+_TRANSFORMER_PATCH = 2  # Wan's transformer takes the latents in patches of 2 x 2
+_TRIAL_FRAMES = 5
+
+# For estimating a record's size.
+_FLOAT16_BYTES = 2
+_FLOAT32_BYTES = 4
+_POSE_VALUES = 16
+_MEMBER_OVERHEAD_BYTES = 1024  # for the headers and the padding of one file in a tar
+_EPISODE_OVERHEAD_BYTES = 8192  # the same for all the extra files in an episode's record
 
 _log = logging.getLogger("roboshard")
 
 
-def _episode_size(contexts: Sequence[Context]) -> Size:
-    """Wan's own, unless a version's pictures would have to be scaled up to it."""
-    sizes = [EPISODE_SIZE]
-    for context in contexts:
-        if isinstance(context.source, StoredSource):
-            encoded = context.schema.latent_cameras.values()
-            stored = [(c.height, c.width) for c in context.source.version.manifest.cameras if c.key in encoded]
-            sizes += [size for size in stored if size[0] < EPISODE_SIZE[0] or size[1] < EPISODE_SIZE[1]]
-    return min(sizes[1:] or sizes, key=math.prod)
+class _EpisodeRecords(NamedTuple):
+    """How many records an episode has in the layer, and a slight overestimate of the bytes in each."""
+
+    number_of_records: int
+    bytes_per_record: int
 
 
 @dataclass(frozen=True)
 class LayerBuilder:
+    """Plans, estimates and writes one build's latent layer. Make it with `open`.
+
+    Attributes:
+        recipe: The build's settings.
+        schema: The cameras and columns that the build takes from its source.
+        vae: The VAE's checkpoint.
+        text_encoder: The text encoder's checkpoint, if instructions are embedded.
+        channels: The number of latent channels.
+        downscale: How many pixels one latent spans along each side.
+        size: The (height, width) that frames are resized to before they are encoded.
+        base_layer: If the build appends to a version with latents, that version's layer, which this one must match.
+    """
+
     recipe: Recipe
     schema: Schema
     vae: Weights
     text_encoder: Weights | None
     channels: int
-    shrink: int
-    size: Size | Literal["native"]  # of the frames that are encoded
-    joins: Layer | None  # that of the version which is appended to
+    downscale: int
+    size: Size | Literal["native"]
+    base_layer: Layer | None
 
     @classmethod
     def open(cls, contexts: Sequence[Context], base: Version | None) -> "LayerBuilder":
-        """Find the weights and the GPUs before any other work is done. `base` is the version that is appended to."""
-        recipe, schema = contexts[0].recipe, contexts[0].schema
+        """Find the checkpoints and the GPUs. A build calls this first, so that a mistake there fails early.
+
+        Args:
+            contexts: The build's state for each of its sources.
+            base: The version that is appended to, if any.
+
+        Raises:
+            ConfigError: A checkpoint, the tokenizer or a GPU is missing, or the settings differ from those of `base`.
+        """
+        recipe = contexts[0].recipe
         assert recipe.vae
         if recipe.gpus and not (recipe.ray or recipe.dry_run):
-            local_gpus(recipe.gpus)
+            local_gpus(recipe.gpus)  # raises if this machine has fewer
         vae = Weights.find("--vae", recipe.vae, VAE_FILES)
-        text_encoder = Weights.find("--text-encoder", recipe.text_encoder, TEXT_FILES) if recipe.text_encoder else None
-        if text_encoder:
-            text_encoder.tokenizer()
-        joined = base.manifest.layers.get(str(recipe.latents)) if base else None
-        if joined and (joined.vae, joined.text and joined.text.weights) != (
-            vae.blob,
-            text_encoder and text_encoder.blob,
-        ):
-            raise ConfigError(f"The latents of {base} were made with another --vae or --text-encoder. Give the same.")
-        if joined and recipe.latent_dtype not in (None, joined.dtype):
-            raise ConfigError(f"The latents of {base} were made in {joined.dtype}. Leave out --latent-dtype.")
-        size = recipe.latent_size or (_episode_size(contexts) if recipe.latents == "episode" else recipe.image_size)
-        return cls(recipe, schema, vae, text_encoder, *models.latent_geometry(vae), size, joined)
+        text_encoder = None
+        if recipe.text_encoder:
+            text_encoder = Weights.find("--text-encoder", recipe.text_encoder, TEXT_ENCODER_FILES)
+            text_encoder.tokenizer()  # raises if there is none
+
+        base_layer = base.manifest.layers.get(str(recipe.latents)) if base else None
+        if base_layer:
+            if not _has_same_checkpoints(base_layer, vae, text_encoder):
+                raise ConfigError(
+                    f"The latents of {base} were made with another --vae or --text-encoder. Give the same."
+                )
+            if recipe.latent_dtype not in (None, base_layer.dtype):
+                raise ConfigError(f"The latents of {base} were made in {base_layer.dtype}. Leave out --latent-dtype.")
+
+        size = recipe.latent_size or _default_size(contexts)
+        channels, downscale = models.latent_geometry(vae)
+        return cls(recipe, contexts[0].schema, vae, text_encoder, channels, downscale, size, base_layer)
 
     @property
     def _stride(self) -> int | None:
-        return self.recipe.latent_stride or 1 if self.recipe.latents == "clip" else None
+        """The steps from one clip to the next, or None for a layer of whole episodes."""
+        if self.recipe.latents != "clip":
+            return None
+        return self.recipe.latent_stride or 1
 
-    def _steps(self, episode: Kept) -> int:
-        return min(episode.length, self.recipe.max_frames or episode.length)
+    @property
+    def _frame_step(self) -> int:
+        """The steps from one frame of a clip to the next."""
+        return self.recipe.latent_frame_step or 1
+
+    # Planning and estimating.
 
     def plan(self, frames: Plan) -> Plan:
-        """The layer's shards. Their pieces count records: clips, or one for a whole episode."""
+        """Turn the plan of the frame shards into the plan of the layer's shards.
+
+        In the result, the start and the stop of a shard's pieces count records, and not steps.
+
+        Raises:
+            ConfigError: The frame size or the frame step does not fit the model, or a record would be too large.
+        """
         size = self.size
         if size == "native":
             raise ConfigError("With --image-size native, clips need a --latent-size.")
         self._check_size(size)
         if frames.format.chunk % self._frame_step:
-            found = f"--latent-frame-step {self._frame_step} does not divide the chunk of {frames.format.chunk}"
-            raise ConfigError(f"{found}, so a clip would not end where its actions do.")
+            raise ConfigError(
+                f"--latent-frame-step {self._frame_step} does not divide the chunk of {frames.format.chunk}, "
+                "so a clip would not end where its actions do."
+            )
         cameras = tuple(Camera(name, key, *size) for name, key in self.schema.latent_cameras.items())
         format = replace(frames.format, cameras=cameras, native=False, codec="raw", depth=(), depth_units=())
         shards = pack_shards(frames.episodes, frames.splits, partial(self._records, format), self.recipe.shard_mb)
         return replace(frames, format=format, shards=shards, views=self.schema.places(self.schema.latent_cameras))
 
     def _check_size(self, size: Size) -> None:
-        """Wan's transformer takes latents two by two. A layer that is joined has the size that it has."""
-        unit = self.shrink if self.joins else 2 * self.shrink
-        if size[0] % unit or size[1] % unit:
-            near = "x".join(str(max(unit, round(side / unit) * unit)) for side in size)
-            found = (
-                f"With this VAE, Wan's transformer needs sides that are multiples of {unit}, not {size[0]}x{size[1]}"
+        # An append must keep the existing layer's size, so there it is enough that the VAE can take it.
+        multiple = self.downscale if self.base_layer else _TRANSFORMER_PATCH * self.downscale
+        height, width = size
+        if height % multiple or width % multiple:
+            nearest = [max(multiple, round(side / multiple) * multiple) for side in size]
+            raise ConfigError(
+                f"With this VAE, Wan's transformer needs sides that are multiples of {multiple}, not {height}x{width}. "
+                f"Pass --latent-size, such as {nearest[0]}x{nearest[1]}."
             )
-            raise ConfigError(f"{found}. Pass --latent-size, such as {near}.")
 
-    @property
-    def _frame_step(self) -> int:
-        return self.recipe.latent_frame_step or 1
+    def _capped_length(self, episode: Kept) -> int:
+        """Return how many of an episode's steps go into an episode layer, given `--max-frames`."""
+        return min(episode.length, self.recipe.max_frames or episode.length)
 
-    def _frames(self, chunk: int, episode: Kept) -> int:
-        """In each of an episode's records."""
-        return chunk // self._frame_step + 1 if self._stride else self._steps(episode)
+    def _frames_per_record(self, chunk: int, episode: Kept) -> int:
+        if self._stride:
+            return chunk // self._frame_step + 1
+        return self._capped_length(episode)
 
-    def _records(self, format: ShardFormat, episode: Kept) -> tuple[int, int]:
-        """An episode's number of records, and a little more than the bytes of each."""
-        camera, steps = format.cameras[0], self._frames(format.chunk, episode)
-        latents = (
-            2 * self.channels * latent_count(steps) * (camera.height // self.shrink) * (camera.width // self.shrink)
-        )
-        others = 0 if self._stride else steps * 8 * (format.state.width + format.action.width + 8) + 8192
-        size = len(format.cameras) * (latents + 1024) + 1024 + others + numbers_bytes(format, episode)
+    def _records(self, format: ShardFormat, episode: Kept) -> _EpisodeRecords:
+        camera = format.cameras[0]  # all have the same size
+        frames = self._frames_per_record(format.chunk, episode)
+        positions = (camera.height // self.downscale) * (camera.width // self.downscale)
+        latent_bytes = _FLOAT16_BYTES * self.channels * latent_count(frames) * positions
+
+        size = len(format.cameras) * (latent_bytes + _MEMBER_OVERHEAD_BYTES)
+        size += _MEMBER_OVERHEAD_BYTES  # for latent_is_pad.npy
+        size += numbers_bytes(format, episode)
+        if not self._stride:
+            # An episode's record has every step's pose, and its state and action both raw and normalized.
+            values_per_step = 2 * (format.state.width + format.action.width) + _POSE_VALUES
+            size += frames * values_per_step * _FLOAT32_BYTES + _EPISODE_OVERHEAD_BYTES
         if size > MAX_SHARD_BYTES:
             raise ConfigError(f"The latents of episode {episode.source.number} would pass 4 GiB. Pass --max-frames.")
-        return -(-episode.length // (self._stride or episode.length)), size
+
+        count = math.ceil(episode.length / self._stride) if self._stride else 1
+        return _EpisodeRecords(count, size)
 
     def bytes(self, plan: Plan, shards: list[PlannedShard]) -> int:
-        return sum(len(p) * self._records(plan.format, plan.episodes[p.episode])[1] for s in shards for p in s.pieces)
+        """Estimate the total size of these shards of the layer's plan."""
+        total = 0
+        for shard in shards:
+            for piece in shard.pieces:
+                total += len(piece) * self._records(plan.format, plan.episodes[piece.episode]).bytes_per_record
+        return total
 
     def seconds(self, plan: Plan) -> float:
-        """That one encoder on this machine would take, from a trial on one short video."""
-        camera = plan.format.cameras[0]
+        """Estimate how long one encoder on this machine would take for the layer's plan, by timing one short video."""
+        seconds_per_frame = self._time_one_frame(plan.format.cameras[0])
+        frames = 0
+        for shard in plan.shards:
+            for piece in shard.pieces:
+                real_frames = self._frames_per_record(plan.format.chunk, plan.episodes[piece.episode])
+                frames += len(piece) * padded_frame_count(real_frames)
+        return seconds_per_frame * frames * len(plan.format.cameras)
+
+    def _time_one_frame(self, camera: Camera) -> float:
         vae = models.Vae(self.vae, self._dtype(on_cluster_gpus=False), self.recipe.latent_tiling)
-        video = np.zeros((1, 5, camera.height, camera.width, 3), np.uint8)
+        video = np.zeros((1, _TRIAL_FRAMES, camera.height, camera.width, 3), np.uint8)
         try:
-            vae.encode(video[:, :1])  # which loads it
+            vae.encode(video[:, :1])  # to load the model before the clock starts
             start = time.perf_counter()
             vae.encode(video)
-            for_a_frame = (time.perf_counter() - start) / video.shape[1]
+            return (time.perf_counter() - start) / _TRIAL_FRAMES
         finally:
             models.unload()
-        frames = sum(
-            len(piece) * (4 * latent_count(self._frames(plan.format.chunk, plan.episodes[piece.episode])) - 3)
-            for shard in plan.shards
-            for piece in shard.pieces
-        )
-        return for_a_frame * frames * len(plan.format.cameras)
+
+    # Writing.
 
     def write(self, sharder: Sharder, frames: Written) -> Written:
-        """Encode the episodes whose frames were written, and add the layer to them."""
-        plan, made, layer = self._encode(sharder, frames.plan)
-        if plan.faults != frames.plan.faults:  # in a camera that only the layer uses
+        """Encode the episodes whose frame shards have been written, and embed their instructions.
+
+        Args:
+            sharder: It wrote the frame shards, and runs the layer's tasks too, on the encoders.
+            frames: Its result for the frame shards.
+
+        Returns:
+            `frames`, with the layer's shards, and with a function that writes the layer's tables when it is time to
+            publish. It lacks any episode that turned out to be undecodable.
+        """
+        with open_encoders(sharder.executor, self.recipe.gpus) as encoders:
+            try:
+                dtype = self._dtype(encoders.has_cluster_gpus)
+                plan, shards = self._write_shards(replace(sharder, executor=encoders), self.plan(frames.plan), dtype)
+                embeddings: list[Parked] = []
+                if self.text_encoder:
+                    texts = [self.recipe.prompt] if self.recipe.prompt else plan.instructions()
+                    embeddings = embed_texts(texts, self.text_encoder, dtype, encoders, sharder.storage, sharder.spool)
+            finally:
+                models.unload()
+
+        # An episode that failed in a camera which only the layer uses must be taken out of the frame shards too.
+        if plan.faults != frames.plan.faults:
             frames = sharder.write_frames(sharder.without(frames.plan, plan.faults))
-        return replace(frames, latents=made, layers={str(self.recipe.latents): layer})
+        write_tables = partial(self._write_tables, sharder.spool, plan, shards, dtype, embeddings)
+        return replace(frames, latents=shards, layers={str(self.recipe.latents): write_tables})
 
     def _dtype(self, on_cluster_gpus: bool) -> str:
-        """A cluster's machines may differ, and more may join, so none of them is asked."""
-        if self.joins:
-            return self.joins.dtype
+        """Choose the one dtype that all encoders run in."""
+        if self.base_layer:
+            return self.base_layer.dtype
         if self.recipe.latent_dtype:
             return self.recipe.latent_dtype
-        if self.recipe.ray:
+        if self.recipe.ray:  # a cluster's machines may differ, and more may join, so their hardware is not probed
             return "bfloat16" if on_cluster_gpus else "float32"
         return models.fastest_dtype()
 
-    def _encode(self, sharder: Sharder, frames: Plan) -> tuple[Plan, list[Made], Callable[[Storage], Layer]]:
-        """The plan that comes back lacks any episode that could not be decoded."""
-        with open_encoders(sharder.executor, self.recipe.gpus) as encoders, contextlib.ExitStack() as stack:
-            stack.callback(models.unload)
-            dtype = self._dtype(encoders.has_gpus)
-            sharder = replace(sharder, executor=encoders)
-            plan, made = self._write_shards(sharder, self.plan(frames), dtype)
-            embeddings = self._embed(sharder, self.text_encoder, plan, dtype) if self.text_encoder else []
-            return plan, made, partial(self._describe, sharder.spool, plan, made, dtype, embeddings)
-
     def _write_shards(self, sharder: Sharder, plan: Plan, dtype: str) -> tuple[Plan, list[Made]]:
-        vae, stride = models.Vae(self.vae, dtype, self.recipe.latent_tiling), self._stride
+        """Write the layer's shards. Return the plan without any undecodable episodes, and the finished shards."""
+        vae = models.Vae(self.vae, dtype, self.recipe.latent_tiling)
+        storage = sharder.storage
 
-        def task(plan: Plan, shard: PlannedShard, _: int) -> ShardTask:
-            stretches = []
-            for piece in shard.pieces:
-                episode = plan.episodes[piece.episode]
-                steps = (piece.start * stride, (piece.stop - 1) * stride + 1) if stride else (0, self._steps(episode))
-                part = sharder.stretch(plan, Piece(piece.episode, *steps), ahead=plan.format.chunk)
-                if POSES in episode.tracks:
-                    part = replace(part, poses=sharder.spool.fetch(episode.tracks[POSES], *steps))
-                stretches.append(part)
-            source, format = plan.reading(shard.pieces[0].episode)
-            common = (source, sharder.storage, format, shard.split, stretches, 1)
-            return LayerTask(*common, vae, stride, self.schema.pose_method, self.recipe.intrinsics, self._frame_step)
-
-        def check_room(todo: list[PlannedShard]) -> None:
-            needed, storage = self.bytes(plan, todo), sharder.storage
+        def check_disk_space(todo: list[PlannedShard]) -> None:
+            needed = self.bytes(plan, todo)
             if needed > storage.free_bytes():
                 raise StorageError(
                     f"The layer needs {format_bytes(needed)}, which the disk of {storage.location} lacks."
                 )
 
-        plan, made = sharder.run(plan, check_room, task, write_layer_shard)
-        busy, total = np.sum([entry.seconds for entry in made], axis=0)
-        if total:
-            _log.info("The encoder ran for %.1f s of its workers' %.1f s.", busy, total)
-        return plan, made
+        make_task = partial(self._make_task, sharder, vae)
+        final_plan, shards = sharder.run(plan, check_disk_space, make_task, write_layer_shard)
+        encoder_seconds, total_seconds = np.sum([shard.seconds for shard in shards], axis=0)
+        if total_seconds:  # it is 0 if every shard was reused
+            _log.info("The encoder ran for %.1f s of its workers' %.1f s.", encoder_seconds, total_seconds)
+        return final_plan, shards
 
-    def _describe(
-        self, spool: Spool, plan: Plan, made: list[Made], dtype: str, embeddings: list[Parked], storage: Storage
+    def _make_task(
+        self, sharder: Sharder, vae: models.Vae, plan: Plan, shard: PlannedShard, _suggested_threads: int
+    ) -> LayerTask:
+        stretches = []
+        for piece in shard.pieces:
+            episode = plan.episodes[piece.episode]
+            start, stop = self._step_range(piece, episode)
+            stretch = sharder.stretch(plan, Piece(piece.episode, start, stop), ahead=plan.format.chunk)
+            if POSES in episode.tracks:
+                stretch = replace(stretch, poses=sharder.spool.fetch(episode.tracks[POSES], start, stop))
+            stretches.append(stretch)
+        source, format = plan.reading(shard.pieces[0].episode)
+        decoder_threads = 1
+        return LayerTask(
+            source,
+            sharder.storage,
+            format,
+            shard.split,
+            stretches,
+            decoder_threads,
+            vae=vae,
+            stride=self._stride,
+            pose_method=self.schema.pose_method,
+            intrinsics=self.recipe.intrinsics,
+            frame_step=self._frame_step,
+        )
+
+    def _step_range(self, piece: Piece, episode: Kept) -> tuple[int, int]:
+        """Convert a run of records to (start, stop) in steps. For clips, that covers the step where each one begins."""
+        if not self._stride:
+            return 0, self._capped_length(episode)
+        last_clip = piece.stop - 1
+        return piece.start * self._stride, last_clip * self._stride + 1
+
+    def _write_tables(
+        self, spool: Spool, plan: Plan, shards: list[Made], dtype: str, embeddings: list[Parked], storage: Storage
     ) -> Layer:
-        """Write the layer's tables."""
-        samples = sum(entry.shard.samples for entry in made)
-        fields = len(plan.format.cameras) + 1
+        """Write the layer's index and text embeddings to `storage`, and return the layer's entry for the manifest."""
+        records = sum(written.shard.samples for written in shards)
+        fields = len(plan.format.cameras) + 1  # a record has a byte range for each camera, and one for its extra files
+        index = write_table(storage, index_dtype(fields), (records,), index_rows(plan, shards, spool, fields))
+        text = None
+        if self.text_encoder and embeddings:
+            text = write_embeddings(embeddings, self.text_encoder, self.recipe.prompt, storage, spool)
         return Layer(
             cameras=plan.format.cameras,
             channels=self.channels,
-            shrink=self.shrink,
+            shrink=self.downscale,
             stride=self._stride,
             max_frames=self.recipe.max_frames,
             pose_method=self.schema.pose_method or None,
             vae=self.vae.blob,
             dtype=dtype,
-            tiling=(models.TILE, models.TILE_STRIDE) if self.recipe.latent_tiling else None,
-            shards=tuple(entry.shard for entry in made),
-            index=write_table(storage, index_dtype(fields), (samples,), index_rows(plan, made, spool, fields)),
-            text=self._write_embeddings(spool, embeddings, storage) if embeddings else None,
+            tiling=(models.TILE_SIZE, models.TILE_STRIDE) if self.recipe.latent_tiling else None,
+            shards=tuple(written.shard for written in shards),
+            index=index,
+            text=text,
             frame_step=self._frame_step,
         )
 
-    def _embed(self, sharder: Sharder, weights: Weights, plan: Plan, dtype: str) -> list[Parked]:
-        texts = [self.recipe.prompt] if self.recipe.prompt else plan.instructions()
-        groups = [texts[start : start + _TEXTS_IN_A_TASK] for start in range(0, len(texts), _TEXTS_IN_A_TASK)]
-        keys = [hashlib.sha256(canonical_json(["text", 1, weights.blob, dtype, group])).hexdigest() for group in groups]
-        storage, spool = sharder.storage, sharder.spool
 
-        def park(receipt: Receipt) -> list[Parked]:
-            return [spool.park(npy.view(data)) for data in msgspec.msgpack.decode(receipt.rows)]
+def _has_same_checkpoints(layer: Layer, vae: Weights, text_encoder: Weights | None) -> bool:
+    layer_text_encoder = layer.text.weights if layer.text else None
+    given_text_encoder = text_encoder.blob if text_encoder else None
+    return layer.vae == vae.blob and layer_text_encoder == given_text_encoder
 
-        done = {place: park(receipt) for place, key in enumerate(keys) if (receipt := Receipt.load(storage, key))}
-        todo = [place for place in range(len(groups)) if place not in done]
-        tasks = (models.TextTask(weights, dtype, groups[place]) for place in todo)
-        for number, embeddings in sharder.executor.run(models.embed, tasks):
-            receipt = Receipt(None, msgspec.msgpack.encode(list(map(npy.dumps, embeddings))), {})
-            receipt.save(storage, keys[todo[number]])
-            done[todo[number]] = park(receipt)
-        return [entry for place in sorted(done) for entry in done[place]]
 
-    def _write_embeddings(self, spool: Spool, parked: list[Parked], storage: Storage) -> TextEmbeddings:
-        assert self.text_encoder
-        starts: Array = np.cumsum([0, *(entry.shape[0] for entry in parked)])
-        tokens = write_table(storage, np.dtype("<f2"), (int(starts[-1]), parked[0].shape[1]), map(spool.fetch, parked))
-        offsets = write_table(storage, np.dtype("<i8"), starts.shape, [starts])
-        return TextEmbeddings(self.text_encoder.blob, self.recipe.prompt, tokens, offsets)
+def _default_size(contexts: Sequence[Context]) -> Size | Literal["native"]:
+    """Return the size to encode frames at, without `--latent-size`.
+
+    Clips take the frames' own size. Episodes take Wan's, unless a source is a version whose stored frames would have
+    to be scaled up to it. Then they take the smallest such size.
+    """
+    recipe = contexts[0].recipe
+    if recipe.latents != "episode":
+        return recipe.image_size
+
+    wan_height, wan_width = _WAN_FRAME_SIZE
+    smaller_sizes = []
+    for context in contexts:
+        if not isinstance(context.source, StoredSource):
+            continue
+        for camera in context.source.version.manifest.cameras:
+            is_encoded = camera.key in context.schema.latent_cameras.values()
+            if is_encoded and (camera.height < wan_height or camera.width < wan_width):
+                smaller_sizes.append((camera.height, camera.width))
+    return min(smaller_sizes, key=math.prod, default=_WAN_FRAME_SIZE)
