@@ -207,17 +207,30 @@ def test_a_damaged_rlds_source_gives_the_same_id_from_a_bucket(proxy, uploaded, 
 
 
 @given(st.integers(0, 400), st.integers(0, 255))
-def test_a_skim_of_any_bytes_gives_an_example_or_a_bad_episode(place, byte):
-    data = bytearray(RECORD)
-    data[place] = byte
+def test_a_skim_of_any_bytes_gives_an_example_or_a_bad_episode(offset, byte):
+    camera, unused = "steps/observation/image", "steps/observation/wrist"
 
-    def read(start, count):
-        assert 0 <= start <= start + count <= len(data)
-        return bytes(data[start : start + count])
+    def skim(record):
+        def read(start, count):
+            assert 0 <= start <= start + count <= len(record)
+            return bytes(record[start : start + count])
 
+        return without_pictures(len(record), read, {camera}, {unused})
+
+    # A skim that refused everything would pass the rest, so the sound record must lose its pictures and nothing else.
+    payload, left_out = skim(RECORD)
+    expected = tf_example_generated_pb2.Example.FromString(RECORD)
+    for key in (camera, unused):
+        del expected.features.feature[key]
+    assert left_out == {camera, unused}
+    assert tf_example_generated_pb2.Example.FromString(payload) == expected
+    Example(payload, "")
+
+    mangled = bytearray(RECORD)
+    mangled[offset] = byte
     try:
-        payload, left_out = without_pictures(len(data), read, {"steps/observation/image"}, {"steps/observation/wrist"})
+        payload, left_out = skim(mangled)
         Example(payload, "")
     except BadEpisode:
         return
-    assert len(payload) < len(data) or not left_out
+    assert len(payload) < len(mangled) or not left_out

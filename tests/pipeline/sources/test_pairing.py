@@ -147,14 +147,17 @@ def test_jitter_is_told_from_a_dropped_frame(late, spare, data):
     st.lists(st.floats() | st.floats(0, 3), min_size=1, max_size=9), st.integers(0, 30), st.sampled_from([5, 10, 30])
 )
 def test_no_timestamps_give_a_frame_twice(stamps, count, rate):
+    rows = len(stamps)
     with np.errstate(all="ignore"):
         times = irregular_times(np.array(stamps), FPS)
-        clip = Clip(FileInfo("x", 0, ""), 0.0, None, len(stamps), FPS, None if times is None else times.tobytes(), None)
+        clip = Clip(FileInfo("x", 0, ""), 0.0, None, rows, FPS, None if times is None else times.tobytes(), None)
+        # Refusing everything would pass the rest. A video with one frame for each row is sound, whatever the clock.
+        assert np.allclose(pair(clip, Timing(FPS, True, rows, None)), np.arange(rows) / FPS)
         try:
             paired = pair(clip, Timing(rate, rate == FPS, count, None))
         except BadEpisode:
             return
-    assert len(paired) == len(stamps)
+    assert len(paired) == rows
     assert (np.diff(paired) > 0).all()
 
 
