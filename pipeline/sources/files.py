@@ -1,4 +1,8 @@
-"""Source files as decoders read them, keeping a failing disk apart from damaged data."""
+"""The file object through which decoders (PyAV, pyarrow, h5py, zipfile) read a dataset's files.
+
+Its job is to tell a failing disk or network from damaged data. The first is retried, and only the second makes an
+episode bad.
+"""
 
 import contextlib
 import io
@@ -10,16 +14,24 @@ from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.store.storage import FileInfo, Storage
 from roboshard.store.storage.ranges import RangeReader, Span
 
-_LFS = b"version https://git-lfs"
+LFS_POINTER_START = b"version https://git-lfs"  # what a clone holds in place of a file that Git LFS did not fetch
 
 
 class SourceFile(io.RawIOBase):
-    """Remembers a failed read. A decoder may report one as bad data or an early end, which would cost an episode."""
+    """A seekable, read-only file that remembers a failed read.
+
+    A decoder may report a failed read as damaged data or as an early end of the file, and a good episode would then be
+    skipped. So a failed read here returns no bytes, and `decoding` raises the original error afterwards. Always use
+    the file inside `decoding`.
+
+    Attributes:
+        info: The file's path, size and stamp.
+    """
 
     def __init__(self, storage: Storage, file: FileInfo) -> None:
         self.info = file
-        self._failure: BaseException | None = None
-        self._stream: io.RawIOBase | None = None
+        self._read_error: BaseException | None = None
+        self._stream: io.RawIOBase | None = None  # `close` runs on garbage collection even if the next line raises
         self._stream = storage.open(file)
 
     def readable(self) -> bool:
@@ -30,8 +42,9 @@ class SourceFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         assert self._stream
-        # Damaged data can point before the start. That is no fault of the disk.
         origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._stream.tell(), io.SEEK_END: self.info.size}[whence]
+        # Damaged data can point before the start or absurdly far past the end. The position is clamped, because the
+        # operating system's error for such a seek would look like a failing disk.
         return self._stream.seek(min(max(origin + offset, 0), 2 * self.info.size))
 
     def readinto(self, buffer: Any, /) -> int:
@@ -39,16 +52,16 @@ class SourceFile(io.RawIOBase):
         try:
             return self._stream.readinto(buffer) or 0
         except BaseException as error:
-            self._failure = error
+            self._read_error = error
             return 0
 
     def preload(self, spans: Iterable[Span]) -> None:
-        """Say which parts will be read, so that a remote file can fetch them in few requests."""
+        """Announce the (start, stop) byte ranges that will be read, so that a remote file can fetch them in few requests."""
         if isinstance(self._stream, RangeReader):
             self._stream.preload(spans)
 
     def read_ahead(self, count: int) -> None:
-        """Say how many bytes a remote file should fetch past each read."""
+        """Set how many bytes a remote file fetches past the end of each read."""
         if isinstance(self._stream, RangeReader):
             self._stream.read_ahead = count
 
@@ -59,29 +72,42 @@ class SourceFile(io.RawIOBase):
 
     @contextlib.contextmanager
     def decoding(self, reason: str, *data_errors: type[Exception]) -> Iterator[None]:
-        """Turn a decoder's complaints into BadEpisode, unless a read failed, in which case raise that."""
+        """Wrap the use of a decoder, so that its errors are blamed on the right thing.
+
+        If any read of this file has failed, that read's error is raised, whatever the decoder made of it.
+
+        Args:
+            reason: The `BadEpisode.reason` to give for damaged data.
+            *data_errors: The exceptions by which the decoder reports damaged data.
+
+        Raises:
+            BadEpisode: If the decoder raised one of `data_errors` although every read succeeded.
+        """
         try:
             yield
         except MemoryError:
             raise
         except RoboshardError:
-            self._raise_failure()
+            self._raise_if_read_failed()
             raise
         except data_errors as error:
-            self._raise_failure()
+            self._raise_if_read_failed()
             raise BadEpisode(reason, f"{self.info.path} {self._diagnose(error)}") from None
-        self._raise_failure()
+        self._raise_if_read_failed()
 
-    def _raise_failure(self) -> None:
-        if self._failure:
-            raise self._failure
+    def _raise_if_read_failed(self) -> None:
+        if self._read_error:
+            raise self._read_error
 
     def _diagnose(self, error: Exception) -> str:
+        """What is wrong with the file, as a phrase to follow its path."""
         self.seek(0)
-        head = self.read(len(_LFS))
-        self._raise_failure()
+        head = self.read(len(LFS_POINTER_START))
+        self._raise_if_read_failed()
         if not head:
             return "is empty"
-        if head == _LFS:
+        if head == LFS_POINTER_START:
             return "is a Git LFS pointer, not the data; fetch it with `git lfs pull`"
-        return f"is cut short or damaged ({getattr(error, 'strerror', None) or ' '.join(str(error).split())[:200]})"
+        one_line = " ".join(str(error).split())[:200]
+        cause = getattr(error, "strerror", None) or one_line
+        return f"is cut short or damaged ({cause})"

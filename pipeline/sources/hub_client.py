@@ -1,10 +1,15 @@
-"""Requests to the Hugging Face Hub, which counts them over five minutes and says how long to wait when they run out."""
+"""The HTTP requests behind `HubStorage`: calls to the Hugging Face Hub's API, and downloads of byte ranges.
+
+The hub limits how many requests a client makes in five minutes. So this client waits as long as the hub asks when it
+reaches that limit, and it remembers the file server's URL that the hub redirects each download to.
+"""
 
 import logging
 import os
 import threading
 import time
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 import huggingface_hub
@@ -14,60 +19,78 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # t
 from roboshard.errors import StorageError
 from roboshard.store.storage import retry
 
-MAX_WAIT = 3600  # seconds, for which one request may be told to wait in all
+MAX_WAIT_SECONDS = 3600  # that one request may wait for the rate limit, in total
 _MAX_REDIRECTS = 10
-_REMEMBERED = 1024  # files
+_MAX_CACHED_URLS = 1024
+_EXPIRED_STATUSES = (400, 401, 403, 410)  # by which a file server refuses a signed URL that has expired
 
-_download_urls: dict[str, str] = {}  # by the hub's URL; a worker keeps them from task to task
-_one_at_a_time = threading.Lock()
+# From a file's URL on the hub to its signed URL on a file server. It is global so that it outlives a worker's task.
+_download_urls: dict[str, str] = {}
+_download_urls_lock = threading.Lock()  # so that threads which read the same file ask the hub only once
 
 _log = logging.getLogger("roboshard")
 
 
+class ApiPage(NamedTuple):
+    """An answer of the hub's API: its parsed JSON, and the URL of the next page if there is one."""
+
+    body: Any
+    next_url: str | None
+
+
 class HubClient:
-    """Each call is one attempt, whose failure is put as `retry` knows it. Waiting as told is part of an attempt.
+    """Makes one attempt at each request, and leaves retrying to the caller.
+
+    Failures are raised as the OSErrors that `roboshard.store.storage.retry` understands. Waiting for the rate limit is
+    part of an attempt, and is not a failure.
 
     Args:
-        stall: Seconds after which a request with no progress fails.
+        stall_seconds: How long a request may make no progress before it fails.
     """
 
-    def __init__(self, stall: float) -> None:
+    def __init__(self, stall_seconds: float) -> None:
         self.endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-        self._stall = stall
+        self._stall_seconds = stall_seconds
 
-    def ask(self, url: str, form: dict[str, str] | None = None) -> tuple[Any, str | None]:
-        """An answer of the API, and the URL of its next page if it has one."""
-        response = _checked(self._follow(url, {}, form)[0])
+    def call_api(self, url: str, form: dict[str, str] | None = None) -> ApiPage:
+        """GET a URL of the API, or POST to it if there is a `form`."""
+        response, _ = self._follow_redirects(url, {}, form)
+        _check_status(response)
         try:
-            return response.json(), response.links.get("next", {}).get("url")
+            return ApiPage(response.json(), response.links.get("next", {}).get("url"))
         except ValueError:
             raise OSError("invalid JSON response") from None
 
     def download(self, url: str, start: int, stop: int) -> bytes:
-        """A range of a file. The hub is asked where the file is only once, and again when that address has expired."""
+        """Return bytes start .. stop - 1 of a file. The hub is asked where the file is once, and again on expiry."""
         headers = {"range": f"bytes={start}-{stop - 1}"}
-        with _one_at_a_time:
-            address = _download_urls.get(url)
-            if address is None:
-                response, address = self._follow(url, headers, stay_on_hub=True)
-                if self._is_hub(address):  # a small file, which it serves itself
-                    return _range_of(_checked(response), start, stop)
-                _remember(url, address)
-        response = self._follow(address, headers)[0]
-        if response.status_code in (400, 401, 403, 410):
+        with _download_urls_lock:
+            download_url = _download_urls.get(url)
+            if download_url is None:
+                response, download_url = self._follow_redirects(url, headers, stay_on_hub=True)
+                if self._is_hub(download_url):  # the hub serves small files itself
+                    return _requested_bytes(response, start, stop)
+                _cache_download_url(url, download_url)
+        response, _ = self._follow_redirects(download_url, headers)
+        if response.status_code in _EXPIRED_STATUSES:
             _download_urls.pop(url, None)
             raise OSError(f"the hub's file server answered {response.status_code}")
-        return _range_of(_checked(response), start, stop)
+        return _requested_bytes(response, start, stop)
 
     def _is_hub(self, url: str) -> bool:
-        return urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]
+        target = urlsplit(url)
+        hub = urlsplit(self.endpoint)
+        return target.scheme == hub.scheme and target.netloc == hub.netloc
 
-    def _follow(
+    def _follow_redirects(
         self, url: str, headers: dict[str, str], form: dict[str, str] | None = None, stay_on_hub: bool = False
     ) -> tuple[Any, str]:
-        """The last response, and the URL that the redirects lead to."""
+        """Send a request and follow its redirects. Return the last response, and the URL that they lead to.
+
+        With `stay_on_hub`, a redirect to another server is not followed, but its URL is still the one returned.
+        """
         for _ in range(_MAX_REDIRECTS):
-            response = self._send_in_turn(url, headers, form)
+            response = self._send_within_rate_limit(url, headers, form)
             if not response.has_redirect_location:
                 break
             url = urljoin(url, response.headers["location"])
@@ -75,50 +98,58 @@ class HubClient:
                 break
         return response, url
 
-    def _send_in_turn(self, url: str, headers: dict[str, str], form: dict[str, str] | None) -> Any:
+    def _send_within_rate_limit(self, url: str, headers: dict[str, str], form: dict[str, str] | None) -> Any:
         waited = 0
         while True:
             response = self._send(url, headers, form)
-            limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+            is_limited = response.status_code == HTTPStatus.TOO_MANY_REQUESTS
+            limit = parse_ratelimit_headers(response.headers) if is_limited else None
             if limit is None:
                 return response
             seconds = limit.reset_in_seconds + 1
             waited += seconds
-            if waited > MAX_WAIT:
-                found = f"The hub's limit on requests would keep this one waiting for over {MAX_WAIT // 60} minutes"
-                raise StorageError(f"{found}. Set HF_TOKEN, lower --workers, or download the dataset first.")
+            if waited > MAX_WAIT_SECONDS:
+                problem = (
+                    f"The hub's limit on requests would keep this one waiting for over {MAX_WAIT_SECONDS // 60} minutes"
+                )
+                raise StorageError(f"{problem}. Set HF_TOKEN, lower --workers, or download the dataset first.")
             remedy = "" if huggingface_hub.get_token() else " With HF_TOKEN set, the limit is higher."
             _log.warning("The hub's limit on requests is reached. Waiting %d s, as it asks.%s", seconds, remedy)
             time.sleep(seconds)
 
     def _send(self, url: str, headers: dict[str, str], form: dict[str, str] | None) -> Any:
-        own = build_hf_headers(token=None if self._is_hub(url) else False, library_name="roboshard")
-        headers = own | headers | {"accept-encoding": "identity" if "range" in headers else "gzip"}
+        # None sends the user's token, if there is one. False keeps it from any server but the hub.
+        token = None if self._is_hub(url) else False
+        encoding = "identity" if "range" in headers else "gzip"
+        headers = build_hf_headers(token=token, library_name="roboshard") | headers | {"accept-encoding": encoding}
+        method = "POST" if form else "GET"
         try:
             return huggingface_hub.get_session().request(
-                "POST" if form else "GET", url, data=form, headers=headers, timeout=self._stall, follow_redirects=False
+                method, url, data=form, headers=headers, timeout=self._stall_seconds, follow_redirects=False
             )
         except OfflineModeIsEnabled:
             raise StorageError(f"Cannot reach {self.endpoint}, since HF_HUB_OFFLINE is set.") from None
-        except Exception as error:  # the library passes on its HTTP client's errors, and changes clients
+        except Exception as error:  # huggingface_hub's HTTP client, and so its errors, differ between releases
             raise OSError(f"{type(error).__name__}: {error}") from None
 
 
-def _remember(url: str, address: str) -> None:
-    if len(_download_urls) >= _REMEMBERED:
+def _cache_download_url(url: str, download_url: str) -> None:
+    if len(_download_urls) >= _MAX_CACHED_URLS:
         _download_urls.clear()
-    _download_urls[url] = address
+    _download_urls[url] = download_url
 
 
-def _checked(response: Any) -> Any:
-    """The message has neither the URL nor the body, which may hold a signature."""
+def _check_status(response: Any) -> None:
+    """Raise for an error status. The message leaves out the URL and the body, since they may hold a signature."""
     if not response.is_success:
         raise retry.status_error(response.status_code, response.headers.get("x-error-message", response.reason_phrase))
-    return response
 
 
-def _range_of(response: Any, start: int, stop: int) -> bytes:
-    data: bytes = response.content if response.status_code == 206 else response.content[start:stop]
+def _requested_bytes(response: Any, start: int, stop: int) -> bytes:
+    _check_status(response)
+    data: bytes = response.content
+    if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # the server ignored the range and sent the whole file
+        data = data[start:stop]
     if len(data) != stop - start:
         raise OSError(f"got {len(data)} of {stop - start} bytes")
     return data

@@ -1,4 +1,7 @@
-"""Decoding single pictures."""
+"""Decodes image files (PNG, JPEG and others) that a dataset stores one per step.
+
+In every function, `where` names the picture for error messages, as in "step 3 of obs/image in demo.hdf5".
+"""
 
 import contextlib
 import io
@@ -14,11 +17,14 @@ from roboshard.pipeline.sources.base import BadEpisode
 from roboshard.transforms.geometry import MAX_SIDE, Pixels
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
-_JPEG = b"\xff\xd8"
-_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|BM.{4}\0{4}|II\*\0|MM\0\*", re.DOTALL)  # of each of those
+_JPEG_START = b"\xff\xd8"
+_WIDE_MODES = ("I", "F")  # how Pillow's modes for one channel of more than 8 bits begin: integers, and floats
+# The first bytes of a file in each of _FORMATS.
+_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|BM.{4}\0{4}|II\*\0|MM\0\*", re.DOTALL)
 
 
 def check_size(height: int, width: int, where: str) -> None:
+    """Raise BadEpisode if a picture is too large to be decoded safely."""
     if max(height, width) > MAX_SIDE:
         raise BadEpisode("picture too large", f"{where} is {height}x{width}, and the limit is {MAX_SIDE} a side")
 
@@ -27,8 +33,8 @@ def is_image_file(data: bytes) -> bool:
     return bool(_SIGNATURE.match(data))
 
 
-def image_files(values: Array) -> Array:
-    """Some steps of an array of image files, as bytes. Their padding does a decoder no harm."""
+def rows_as_bytes(values: Array) -> Array:
+    """Turn an array whose rows are image files into (rows,) of bytes. Padding is kept, since decoders ignore it."""
     return np.array([row if isinstance(row, bytes) else row.tobytes() for row in values], object)
 
 
@@ -43,37 +49,62 @@ def _decoding(where: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, where: str) -> Iterator[Image.Image]:
+def _open_image(data: bytes, where: str) -> Iterator[Image.Image]:
     with _decoding(where), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
         check_size(image.height, image.width, where)
         yield image
 
 
 def wide_kind(data: bytes) -> str:
-    """Of an image file with one channel of more than 8 bits, "I" for integers or "F" for floats. Otherwise empty."""
-    with contextlib.suppress(BadEpisode), _opened(data, "") as image:
-        return image.mode[0] if image.mode.startswith(("I", "F")) else ""
+    """Return "I" (integers) or "F" (floats) if an image file has one channel of more than 8 bits, or else ""."""
+    with contextlib.suppress(BadEpisode), _open_image(data, "") as image:
+        return image.mode[0] if image.mode.startswith(_WIDE_MODES) else ""
     return ""
 
 
 def decode_image(data: bytes, where: str, fast_dct: bool = False) -> Pixels:
-    """RGB (H, W, 3) from the bytes of an image file."""
-    if data.startswith(_JPEG):
+    """Decode a colour or grey image file.
+
+    Args:
+        data: The file's bytes.
+        where: Names the picture in errors.
+        fast_dct: Whether to decode a JPEG with the faster, slightly less exact inverse transform.
+
+    Returns:
+        uint8 RGB of shape (H, W, 3).
+
+    Raises:
+        BadEpisode: If the file is damaged, too large, or has values of more than 8 bits.
+    """
+    if data.startswith(_JPEG_START):
         with _decoding(where):
             height, width, *_ = simplejpeg.decode_jpeg_header(data)
             check_size(height, width, where)
             return np.asarray(simplejpeg.decode_jpeg(data, fastdct=fast_dct))
-    with _opened(data, where) as image:
-        if image.mode.startswith(("I", "F")):
+    with _open_image(data, where) as image:
+        if image.mode.startswith(_WIDE_MODES):
             raise BadEpisode("not a colour picture", f"{where} holds depth or other values wider than 8 bits")
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def decode_values(data: bytes, where: str, packed_floats: bool = False) -> Array:
-    """(H, W) from a file with one wide channel, or with `packed_floats` from one whose RGBA bytes are a float32."""
-    with _opened(data, where) as image:
+def decode_wide_image(data: bytes, where: str, packed_floats: bool = False) -> Array:
+    """Decode an image file that has one channel of more than 8 bits, such as a depth map.
+
+    Args:
+        data: The file's bytes.
+        where: Names the picture in errors.
+        packed_floats: Whether to read each pixel of an RGBA file as the four bytes of a float32, which is how
+            tensorflow-datasets stores float images.
+
+    Returns:
+        The values in the file's own dtype, with the shape (H, W).
+
+    Raises:
+        BadEpisode: If the file is damaged, too large, or has 8-bit values.
+    """
+    with _open_image(data, where) as image:
         if packed_floats and image.mode == "RGBA":
             return np.asarray(image).view("<f4")[:, :, 0]
-        if not image.mode.startswith(("I", "F")):
+        if not image.mode.startswith(_WIDE_MODES):
             raise BadEpisode("not a depth map", f"{where} has 8-bit values, in the mode {image.mode}")
         return np.asarray(image)

@@ -1,1 +1,4 @@
-"""HDF5: robomimic, LIBERO and Isaac Lab, with many demos in a file, and ALOHA and ACT, with a file for each episode."""
+"""Reads datasets of HDF5 files. Start at source.py.
+
+robomimic, LIBERO and Isaac Lab put many episodes ("demos") in one file. ALOHA and ACT write a file for each episode.
+"""

@@ -1,4 +1,8 @@
-"""HDF5 files as a source. An episode is a numbered group, such as data/demo_3, or else a whole file."""
+"""The `Source` for HDF5 files. An episode is a *demo*, which is a numbered group such as data/demo_3, or a whole file.
+
+The files have no schema, so a few sampled episodes decide which cameras and columns the dataset has. Every episode is
+checked against those when it is read.
+"""
 
 import contextlib
 import math
@@ -16,9 +20,10 @@ from roboshard.errors import SourceError
 from roboshard.format.manifest import MAX_WIDTH, Split
 from roboshard.format.npy import Array
 from roboshard.pipeline.sources.base import (
-    BLOCK,
-    HELD_OUT,
+    EPISODES_PER_BLOCK,
+    HELD_OUT_NAME,
     MAX_EPISODES,
+    NUMERIC_KINDS,
     BadEpisode,
     CameraInfo,
     Column,
@@ -27,143 +32,161 @@ from roboshard.pipeline.sources.base import (
     Picture,
     SourceOptions,
     Steps,
-    side_by_side,
-    texts_of,
+    join_texts,
+    zip_cameras,
 )
-from roboshard.pipeline.sources.cameras import StillCamera, unpaired_videos
-from roboshard.pipeline.sources.hdf5 import writers
-from roboshard.pipeline.sources.hdf5.contents import DEMO, Contents, count_steps, divider
+from roboshard.pipeline.sources.cameras import unpaired_videos
+from roboshard.pipeline.sources.hdf5 import conventions
+from roboshard.pipeline.sources.hdf5.contents import DEMO_NAME, Contents, OpenEpisode, count_steps, find_episode_divider
 from roboshard.pipeline.sources.hdf5.files import Hdf5File
-from roboshard.pipeline.sources.pairing import lead_in
+from roboshard.pipeline.sources.pairing import frames_to_skip
+from roboshard.pipeline.sources.still_camera import StillCamera
 from roboshard.store.storage import FileInfo, Storage
 
-_SAMPLED = 8  # episodes that say what the dataset has
+_SAMPLED_EPISODES = 8
+_MAX_LAYOUT_ATTEMPTS = 8  # files that are tried to learn whether they hold demos, in case the first ones are damaged
+_ASSUMED_IMAGE_FILE_BYTES = 1 << 18  # for sizing the reads of an array whose steps vary in length
+_WHOLE_FILE = "/"  # the group of an episode that is a whole file
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _EpisodeGroup:
+    """What `read` needs to find an episode, kept in `Episode.place`."""
+
     file: FileInfo
-    group: str  # "/" for a whole file
+    path: str  # the group's absolute path in the file
     split: Split | None = None
-    cameras: Sequence[str] = ()
+    cameras: Sequence[str] = ()  # the keys of the chosen cameras
+
+    @property
+    def where(self) -> str:
+        """Names the episode in messages."""
+        return self.file.path if self.path == _WHOLE_FILE else f"{self.path[1:]} in {self.file.path}"
+
+    @property
+    def number_in_name(self) -> int | None:
+        """The number that ends the name of the demo or of the file, if there is one."""
+        name = self.file.path.rpartition(".")[0] if self.path == _WHOLE_FILE else self.path
+        match = re.search(r"(?<![0-9])[0-9]{1,9}$", name)
+        return int(match[0]) if match else None
 
 
 @dataclass(frozen=True, slots=True)
-class _Film:
+class _Hdf5Pictures:
+    """A reference to one camera's pictures in one episode."""
+
     file: FileInfo
-    array: str
+    array: str  # the array's absolute path in the file
     camera: StillCamera
-    first: int  # the picture of the first step
-
-
-def _naturally(text: str) -> list[str]:
-    """A key by which 2 comes before 10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", text)]
-
-
-def _order(camera: CameraInfo) -> tuple[object, ...]:
-    return camera.is_wide, camera.is_upside_down, camera.is_bgr
-
-
-def _own_number(place: _Place) -> int | None:
-    name = place.file.path.rpartition(".")[0] if place.group == "/" else place.group
-    match = re.search(r"(?<![0-9])[0-9]{1,9}$", name)
-    return int(match[0]) if match else None
+    first: int  # the index in the array of the first step's picture
 
 
 class Hdf5Source:
-    def __init__(self, storage: Storage, files: Sequence[FileInfo], beside: Sequence[FileInfo]) -> None:
-        """`beside` is all that the folder has."""
+    """Reads a dataset of HDF5 files. See `Source` for what the methods do.
+
+    Args:
+        storage: Where the dataset is.
+        files: Its HDF5 files.
+        all_files: Everything in its folder. Videos among them are reported, since they may be cameras.
+
+    Raises:
+        SourceError: If the episodes cannot be listed, or none of the sampled ones can be read.
+    """
+
+    def __init__(self, storage: Storage, files: Sequence[FileInfo], all_files: Sequence[FileInfo]) -> None:
         self.storage = storage
         self._options = SourceOptions()
-        self._open: Hdf5File | None = None
+        self._last_file: Hdf5File | None = None
         self._contents = Contents()
         self._fps: float | None = None
         with contextlib.closing(self):
-            self._places = self._list(sorted(files, key=lambda file: _naturally(file.path)))
-            self._survey()
-        self._videos, others = unpaired_videos(beside, len(self._places))
-        self._contents.others |= others
+            self._groups = self._list_episodes(sorted(files, key=lambda file: _natural_order(file.path)))
+            self._sample_episodes()
+        self._unpaired_videos, other_videos = unpaired_videos(all_files, len(self._groups))
+        self._contents.others |= other_videos
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_places": [], "_open": None}
+        return vars(self) | {"_groups": [], "_last_file": None}
 
     def configure(self, options: SourceOptions) -> None:
         self._options = options
 
-    def _file(self, file: FileInfo) -> Hdf5File:
-        if self._open is None or self._open.info != file:
+    def _open_file(self, file: FileInfo) -> Hdf5File:
+        """The last file stays open, since neighbouring episodes may share it."""
+        if self._last_file is None or self._last_file.info != file:
             self.close()
-            self._open = Hdf5File(self.storage, file)
-        return self._open
+            self._last_file = Hdf5File(self.storage, file)
+        return self._last_file
 
-    def _list(self, files: list[FileInfo]) -> list[_Place]:
-        """The first file that can be read tells whether each is an episode, and then the others need not be opened."""
-        for file in files[:_SAMPLED]:
+    def _list_episodes(self, files: list[FileInfo]) -> list[_EpisodeGroup]:
+        # If the first readable file has no demos, every file is taken for one episode, and none need be opened.
+        for file in files[:_MAX_LAYOUT_ATTEMPTS]:
             with contextlib.suppress(BadEpisode):
-                if not self._demos(file):
-                    return [_Place(each, "/") for each in files]
+                if not self._list_demos(file):
+                    return [_EpisodeGroup(each, _WHOLE_FILE) for each in files]
                 break
-        places = []
+        groups = []
         for file in files:
             try:
-                demos = self._demos(file)
+                demos = self._list_demos(file)
             except BadEpisode as error:
                 raise SourceError(f"{error.detail}, so its episodes cannot be listed.") from None
             if not demos:
                 raise SourceError(f"{file.path} has no data/demo_N, as the other files have. Move it away.")
-            places += demos
-        if len(places) > MAX_EPISODES:
-            raise SourceError(f"There are {len(places):,} episodes, and the limit is {MAX_EPISODES:,}.")
-        return places
+            groups += demos
+        if len(groups) > MAX_EPISODES:
+            raise SourceError(f"There are {len(groups):,} episodes, and the limit is {MAX_EPISODES:,}.")
+        return groups
 
-    def _demos(self, info: FileInfo) -> list[_Place]:
-        file = self._file(info)
+    def _list_demos(self, info: FileInfo) -> list[_EpisodeGroup]:
+        """The demos in a file's group "data", or else in its root. What lies beside them is added to the contents."""
+        file = self._open_file(info)
         with file.reading():
-            data = file.find(file.root, "data")
-            prefix, group = ("/data/", data) if isinstance(data, h5py.Group) else ("/", file.root)
-            names = sorted(filter(DEMO.fullmatch, file.names(group)), key=_naturally)
-            if not names and (mark := divider(file)):
-                found = f"{info.path} has its episodes one after the other, divided by {mark}"
-                raise SourceError(f"{found}. roboshard reads data/demo_N, or a file for each episode.")
-            outside = {prefix[1:] + name for name in set(group) - set(names)} | set(file.names(file.root))
-            for path in outside - {"data", "mask", *names, *self._contents.others} if names else ():
-                self._contents.add_outside(file, path)
-            held_out = self._held_out(file)
-        splits: dict[bool, Split | None] = {True: "val", False: "train" if held_out else None}
-        return [_Place(info, prefix + name, splits[name in held_out]) for name in names]
-
-    def _held_out(self, file: Hdf5File) -> set[str]:
-        """The demos in robomimic's mask/valid."""
-        masks = file.find(file.root, "mask")
-        arrays = file.arrays(masks) if isinstance(masks, h5py.Group) else {}
-        lists = (a for name, a in arrays.items() if HELD_OUT.fullmatch(name) and h5py.check_string_dtype(a.dtype))
-        return {name for each in lists if each.size <= MAX_EPISODES for name in texts_of(each[()].reshape(-1, 1))}
+            parent = file.find(file.root, "data")
+            prefix = "data/"
+            if not isinstance(parent, h5py.Group):
+                parent = file.root
+                prefix = ""
+            members = file.member_names(parent)
+            demos = sorted(filter(DEMO_NAME.fullmatch, members), key=_natural_order)
+            divider = None if demos else find_episode_divider(file)
+            if divider:
+                problem = f"{info.path} has its episodes one after the other, divided by {divider}"
+                raise SourceError(f"{problem}. roboshard reads data/demo_N, or a file for each episode.")
+            beside_demos = {prefix + name for name in set(members) - set(demos)} | set(file.member_names(file.root))
+            if demos:
+                for path in beside_demos - {"data", "mask", *demos, *self._contents.others}:
+                    self._contents.add_outside_episodes(file, path)
+            held_out = _held_out_demos(file)
+        default_split: Split | None = "train" if held_out else None
+        return [_EpisodeGroup(info, f"/{prefix}{name}", "val" if name in held_out else default_split) for name in demos]
 
     @contextlib.contextmanager
-    def _episode(self, place: _Place) -> Iterator[tuple[Hdf5File, dict[str, Any], int, writers.Attributes]]:
-        """Its file, its arrays, its length, and its fields."""
+    def _open_episode(self, group: _EpisodeGroup) -> Iterator[OpenEpisode]:
         try:
-            file = self._file(place.file)
+            file = self._open_file(group.file)
             with file.reading():
-                group = file.find(file.root, place.group)
-                if not isinstance(group, h5py.Group):
-                    raise BadEpisode("no rows", f"{place.group[1:]} in {place.file.path} is no group")
-                arrays = file.arrays(group)
-                above = file.find(file.root, place.group.rpartition("/")[0])
-                yield file, arrays, count_steps(file, group, arrays), file.fields(group, above, writers.INSTRUCTIONS)
+                node = file.find(file.root, group.path)
+                if not isinstance(node, h5py.Group):
+                    raise BadEpisode("no rows", f"{group.where} is no group")
+                arrays = file.arrays_below(node)
+                parent = file.find(file.root, group.path.rpartition("/")[0])
+                length = count_steps(file, node, arrays)
+                attributes = file.episode_attributes(node, parent, conventions.INSTRUCTIONS)
+                yield OpenEpisode(file, arrays, length, attributes)
         except BaseException:
-            self.close()
+            self.close()  # a file that failed is not trusted with the next episode
             raise
 
-    def _survey(self) -> None:
+    def _sample_episodes(self) -> None:
+        """Learn the cameras, the columns and the rate from episodes that are spread evenly over the dataset."""
         faults = []
-        positions = np.unique(np.linspace(0, len(self._places) - 1, _SAMPLED, dtype=int)).tolist()
+        positions = np.unique(np.linspace(0, len(self._groups) - 1, _SAMPLED_EPISODES, dtype=int)).tolist()
         for position in positions:
             try:
-                with self._episode(self._places[position]) as (file, arrays, length, stated):
-                    self._contents.add(file, arrays, length, stated)
-                    self._fps = self._fps or writers.rate(stated)
+                with self._open_episode(self._groups[position]) as opened:
+                    self._contents.add_episode(opened)
+                    self._fps = self._fps or conventions.stated_fps(opened.attributes)
             except BadEpisode as error:
                 faults.append(error)
         if len(faults) == len(positions):
@@ -171,102 +194,163 @@ class Hdf5Source:
 
     def describe(self) -> Description:
         contents = self._contents
-        columns = contents.columns | {"episode_index": Column(False), "length": Column(False)}
+        columns = contents.columns | {"episode_index": Column(is_text=False), "length": Column(is_text=False)}
         texts = [name for name, column in columns.items() if column.is_text]
-        usual = writers.usual_columns(columns.keys() - texts - contents.cameras.keys(), texts)
-        cameras = (*(camera.info for _, camera in sorted(contents.cameras.items())), *self._videos)
-        return Description("hdf5", self._fps, cameras, columns, *usual, others=dict(sorted(contents.others.items())))
+        numeric = columns.keys() - texts - contents.cameras.keys()
+        defaults = conventions.default_columns(numeric, texts)
+        cameras = [contents.cameras[key].info for key in sorted(contents.cameras)]
+        return Description(
+            format="hdf5",
+            fps=self._fps,
+            cameras=(*cameras, *self._unpaired_videos),
+            columns=columns,
+            action=defaults.action,
+            state=defaults.state,
+            instruction=defaults.instruction,
+            reward=defaults.reward,
+            others=dict(sorted(contents.others.items())),
+        )
 
     def episodes(self, cameras: Sequence[str]) -> list[Episode]:
-        """They keep the numbers in their names if those are all different, and otherwise count from 0."""
-        own = [_own_number(place) for place in self._places]
-        are_distinct = None not in own and len(set(own)) == len(own)
-        has_validation = any(place.split == "val" for place in self._places)
+        """Episodes keep the numbers in their names if those all differ, and otherwise count from 0."""
+        numbers_in_names = [group.number_in_name for group in self._groups]
+        are_distinct = None not in numbers_in_names and len(set(numbers_in_names)) == len(numbers_in_names)
+        default_split: Split | None = "train" if any(group.split == "val" for group in self._groups) else None
         episodes = []
-        for position, (place, number) in enumerate(zip(self._places, own, strict=True)):
+        for position, (group, number) in enumerate(zip(self._groups, numbers_in_names, strict=True)):
             if are_distinct and number is not None:
                 uid = str(number)
-            else:  # the uid decides the split, so it must not move when a file is added
-                number, uid = position, xxhash.xxh3_64_hexdigest(ascii(place.file.path + place.group).encode())
-            split = place.split or ("train" if has_validation else None)
-            episodes.append(Episode(number, uid, number // BLOCK, replace(place, cameras=cameras), split))
+            else:
+                number = position
+                # The uid decides a random split, so unlike the position it must not change when a file is added.
+                uid = xxhash.xxh3_64_hexdigest(ascii(group.file.path + group.path).encode())
+            block = number // EPISODES_PER_BLOCK
+            episodes.append(Episode(number, uid, block, replace(group, cameras=cameras), group.split or default_split))
         return sorted(episodes, key=lambda episode: episode.number)
 
     def read(self, episode: Episode, columns: Sequence[str]) -> Steps:
-        place: _Place = episode.place
-        with self._episode(place) as (file, arrays, length, stated):
-            where = f"{place.group[1:]} in {place.file.path}" if place.group != "/" else place.file.path
-            if self._fps and writers.rate(stated) not in (None, self._fps):
-                raise BadEpisode("other rate", f"{where} has {writers.rate(stated):g} fps, and others {self._fps:g}")
-            fields = {**stated, "episode_index": episode.number, "length": length}
+        group: _EpisodeGroup = episode.place
+        with self._open_episode(group) as opened:
+            fps = conventions.stated_fps(opened.attributes) if self._fps else None
+            if fps not in (None, self._fps):
+                raise BadEpisode("other rate", f"{group.where} has {fps:g} fps, and others {self._fps:g}")
+
+            constants = opened.attributes | {"episode_index": episode.number, "length": opened.length}
             values = {}
             for name in columns:
-                if name in arrays:
-                    values[name] = self._column(file, arrays[name], length)
-                elif name in fields:
-                    is_text = isinstance(fields[name], str)
-                    values[name] = (
-                        np.full(length, fields[name], object) if is_text else np.full((length, 1), fields[name])
-                    )
+                if name in opened.arrays:
+                    values[name] = self._read_column(opened, name)
+                elif name not in constants:
+                    raise BadEpisode("missing column", f"{group.where} has no {name}")
+                elif isinstance(constants[name], str):
+                    values[name] = np.full(opened.length, constants[name], object)
                 else:
-                    raise BadEpisode("missing column", f"{where} has no {name}")
+                    values[name] = np.full((opened.length, 1), constants[name])
 
-            # Files of several writers can share a folder, so each episode's pictures are judged by themselves.
-            own = Contents()
-            own.add(
-                file, arrays, length, stated, only=lambda key: key in place.cameras or not self._contents.knows(key)
-            )
-            footage = tuple(self._film(file, arrays[k], own, k, length) if k in arrays else None for k in place.cameras)
-        absent = {k: BadEpisode("missing video", f"{where} has no {k}") for k in place.cameras if k not in arrays}
-        surplus = tuple(key for key, c in own.cameras.items() if c.info.is_colour and key not in self._contents.cameras)
-        return Steps(length, values, footage, (place.file,), absent, {}, other_cameras=surplus)
+            # Files from several writers can share a folder, so the chosen cameras are judged anew in each episode.
+            # So are arrays that the sampled episodes lacked, since they may be further cameras.
+            episode_contents = Contents()
+            episode_contents.add_episode(opened, lambda key: key in group.cameras or not self._contents.knows(key))
+            references: list[_Hdf5Pictures | None] = []
+            absent = {}
+            for key in group.cameras:
+                if key in opened.arrays:
+                    references.append(self._find_pictures(opened, key, episode_contents.cameras.get(key)))
+                else:
+                    references.append(None)
+                    absent[key] = BadEpisode("missing video", f"{group.where} has no {key}")
 
-    def _column(self, file: Hdf5File, array: Any, length: int) -> Array:
-        width, where = math.prod(array.shape[1:]), file.where(array)
+        colour_cameras = [key for key, camera in episode_contents.cameras.items() if camera.info.is_colour]
+        return Steps(
+            length=opened.length,
+            columns=values,
+            footage=tuple(references),
+            files=(group.file,),
+            absent=absent,
+            warnings={},
+            other_cameras=tuple(key for key in colour_cameras if key not in self._contents.cameras),
+        )
+
+    def _read_column(self, opened: OpenEpisode, key: str) -> Array:
+        """An array as (steps, width) of numbers or (steps,) of str. A single value is repeated for every step."""
+        array = opened.arrays[key]
+        length = opened.length
+        where = opened.file.where(array)
+        width = math.prod(array.shape[1:])
         is_text = h5py.check_string_dtype(array.dtype)
-        if not is_text and array.dtype.kind not in "biuf":
+        if not is_text and array.dtype.kind not in NUMERIC_KINDS:
             raise BadEpisode("wrong column type", f"{where} is neither numbers nor text")
         if width > MAX_WIDTH:
             raise BadEpisode("vector too wide", f"{where} has {width:,} values a step; the limit is {MAX_WIDTH}")
         if array.size != 1 and array.shape[:1] != (length,):
             raise BadEpisode("wrong length", f"{where} has the shape {array.shape}, and there are {length:,} steps")
-        file.check(array, may_be_sparse=bool(self._options.absent_chunks))
+        opened.file.check_array(array, may_be_sparse=bool(self._options.absent_chunks))
         values = np.asarray(array[()]).reshape(1 if array.size == 1 else length, width)
-        values = texts_of(values) if is_text else values.astype(values.dtype.newbyteorder("="))
+        values = join_texts(values) if is_text else values.astype(values.dtype.newbyteorder("="))
         return np.broadcast_to(values, (length, *values.shape[1:]))
 
-    def _film(self, file: Hdf5File, array: Any, own: Contents, key: str, length: int) -> _Film:
-        count, where = len(array) if array.ndim else 0, file.where(array)
-        if count < length:
-            raise BadEpisode("missing frames", f"{where} has {count} frames for {length} rows", length - count)
-        file.check(array, may_be_sparse=bool(self._options.absent_chunks))
-        camera = own.cameras.get(key)
-        if not camera or _order(camera.info) != _order(self._contents.cameras[key].info):
+    def _find_pictures(self, opened: OpenEpisode, key: str, camera: StillCamera | None) -> _Hdf5Pictures:
+        """Check a camera's array, and refer to it. `camera` is what this episode's array alone was judged to be."""
+        array = opened.arrays[key]
+        where = opened.file.where(array)
+        frames = len(array) if array.ndim else 0
+        if frames < opened.length:
+            detail = f"{where} has {frames} frames for {opened.length} rows"
+            raise BadEpisode("missing frames", detail, opened.length - frames)
+        opened.file.check_array(array, may_be_sparse=bool(self._options.absent_chunks))
+        if not camera or not _are_stored_alike(camera.info, self._contents.cameras[key].info):
             raise BadEpisode("other kind of picture", f"{where} is not stored as it is in the other episodes")
+        # The scale of floats is the dataset's, since one dark episode could suggest the wrong one.
         camera = replace(camera, scale=self._contents.cameras[key].scale)
-        return _Film(file.info, array.name, camera, lead_in(count - length, self._options.spare_frames, where))
+        first = frames_to_skip(frames - opened.length, self._options.spare_frames, where)
+        return _Hdf5Pictures(opened.file.info, array.name, camera, first)
 
     def frames(
-        self, footage: Sequence[_Film | None], start: int, stop: int, threads: int
+        self, footage: Sequence[_Hdf5Pictures | None], start: int, stop: int, threads: int
     ) -> Generator[Sequence["Picture | None"], None, None]:
         try:
-            streams = (self._pictures(film, start, stop) if film else None for film in footage)
-            yield from side_by_side(streams, stop - start)
+            streams = (self._read_pictures(reference, start, stop) if reference else None for reference in footage)
+            yield from zip_cameras(streams, stop - start)
         except BaseException:
-            self.close()
+            self.close()  # a file that failed is not trusted with the next episode
             raise
 
-    def _pictures(self, film: _Film, start: int, stop: int) -> Generator[Picture, None, None]:
-        file = self._file(film.file)
+    def _read_pictures(self, reference: _Hdf5Pictures, start: int, stop: int) -> Generator[Picture, None, None]:
+        file = self._open_file(reference.file)
         with file.reading():
-            array = file.find(file.root, film.array)
-            step_bytes = 1 << 18 if array.dtype.hasobject else math.prod(array.shape[1:]) * array.dtype.itemsize
-            sizes, where = (array.chunks[0] if array.chunks else 1, max(1, step_bytes)), file.where(array)
-
-        read = partial(file.steps, array)
-        yield from film.camera.pictures(read, film.first + start, film.first + stop, *sizes, where)
+            array = file.find(file.root, reference.array)
+            where = file.where(array)
+            chunk_steps = array.chunks[0] if array.chunks else 1
+            if array.dtype.hasobject:
+                step_bytes = _ASSUMED_IMAGE_FILE_BYTES
+            else:
+                step_bytes = max(1, math.prod(array.shape[1:]) * array.dtype.itemsize)
+        read = partial(file.read_steps, array)
+        first = reference.first
+        yield from reference.camera.pictures(read, first + start, first + stop, chunk_steps, step_bytes, where)
 
     def close(self) -> None:
-        if self._open:
-            self._open.close()
-            self._open = None
+        if self._last_file:
+            self._last_file.close()
+            self._last_file = None
+
+
+def _natural_order(text: str) -> list[str]:
+    """A sort key by which demo_2 comes before demo_10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", text)]
+
+
+def _are_stored_alike(one: CameraInfo, other: CameraInfo) -> bool:
+    return one.is_wide == other.is_wide and one.is_upside_down == other.is_upside_down and one.is_bgr == other.is_bgr
+
+
+def _held_out_demos(file: Hdf5File) -> set[str]:
+    """The names of the demos that robomimic lists in mask/valid, or in another mask that is not for training."""
+    masks = file.find(file.root, "mask")
+    if not isinstance(masks, h5py.Group):
+        return set()
+    demos: set[str] = set()
+    for name, array in file.arrays_below(masks).items():
+        if HELD_OUT_NAME.fullmatch(name) and h5py.check_string_dtype(array.dtype) and array.size <= MAX_EPISODES:
+            demos.update(join_texts(array[()].reshape(-1, 1)))
+    return demos

@@ -1,4 +1,8 @@
-"""meta/info.json."""
+"""Parses and checks a LeRobot dataset's meta/info.json.
+
+That file gives the format's version, the frame rate, the templates of the files' paths, and the *features*: the dtype
+and shape of each camera and each column.
+"""
 
 import math
 import re
@@ -8,119 +12,194 @@ from typing import Any
 
 from roboshard.config.settings import ranges
 from roboshard.errors import ConfigError, SourceError
-from roboshard.pipeline.sources.base import HELD_OUT, Column
+from roboshard.pipeline.sources.base import HELD_OUT_NAME, Column
 from roboshard.pipeline.sources.json_files import read_object, whole_number
-from roboshard.pipeline.sources.lerobot.layout import Template
+from roboshard.pipeline.sources.lerobot.layout import PathTemplate
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.storage import FileInfo, Storage
 
-_NO_EPISODES = re.compile(r"\s*(\d+)\s*:\s*\1\s*")
-_NUMBERS = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|bool")
-_TEMPLATES = {
-    2: (
-        "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
-        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    ),
-    3: (
-        "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
-        "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-    ),
+_VERSION = re.compile(r"[vV]?(?P<major>[23])(?P<minor>\.\d+)?(\.\d+)?")
+_EMPTY_RANGE = re.compile(r"\s*(\d+)\s*:\s*\1\s*")  # such as "50:50"
+_NUMERIC_DTYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|bool")
+_DEFAULT_CHUNKS_SIZE = 1000
+# By major version, for an info.json that states none.
+_DEFAULT_DATA_PATH = {
+    2: "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    3: "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+}
+_DEFAULT_VIDEO_PATH = {
+    2: "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    3: "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
 
 
 @dataclass(frozen=True)
 class CameraFeature:
-    is_video: bool  # otherwise its pictures are in the parquet
-    is_depth: bool = False  # as the metadata has it
-    details: dict[str, Any] = field(default_factory=dict)  # its `info`, without the prefix "video."
+    """A feature that holds pictures, or that may.
+
+    Attributes:
+        is_video: Whether its pictures are in videos. Otherwise they are in the parquet files.
+        is_depth: Whether info.json declares it as depth.
+        details: The entries of its `info` or `video_info`, without the prefix "video." on their keys.
+        shape: The declared shape of one step.
+        array_dtype: Its dtype if it is declared as an array of numbers, which may be no picture at all. Else empty.
+    """
+
+    is_video: bool
+    is_depth: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
     shape: tuple[int, ...] = ()
-    array_type: str = ""  # if the parquet holds plain numbers, which may be no picture at all
+    array_dtype: str = ""
 
 
 @dataclass(frozen=True)
 class Info:
+    """What info.json says.
+
+    Attributes:
+        version: The format's version, such as "v2.1".
+        major: 2 or 3.
+        fps: Rows per second.
+        chunks_size: In version 2, how many episodes are in each chunk-NNN folder.
+        data_path: The template of the parquet files' paths.
+        video_path: The template of the videos' paths.
+        cameras: The features that hold pictures or may, by key.
+        columns: The features that hold numbers or text, by key. An array of numbers with two or more dimensions is
+            both here and in `cameras`.
+        others: The dtype of each feature that is neither, by key.
+        held_out: The episodes in its validation and test splits.
+        total_episodes: How many episodes it claims to have, or 0 if it does not say.
+        total_frames: How many rows it claims to have, or 0 if it does not say.
+        robot_type: The kind of robot, or "".
+    """
+
     version: str
     major: int
     fps: float
     chunks_size: int
-    data_path: Template
-    video_path: Template
+    data_path: PathTemplate
+    video_path: PathTemplate
     cameras: dict[str, CameraFeature]
     columns: dict[str, Column]
-    others: dict[str, str]  # the dtypes of the features that are neither
-    held_out: Ranges  # the episodes of its validation and test splits
-    total_episodes: int  # as it claims, or 0
+    others: dict[str, str]
+    held_out: Ranges
+    total_episodes: int
     total_frames: int
     robot_type: str
 
 
-def _labels(names: Any) -> Iterator[str]:
-    """Names come as a list, a list in a list, or a mapping that holds a list or gives positions."""
-    if isinstance(names, dict) and all(isinstance(place, int) for place in names.values()):
-        yield from sorted(names, key=names.__getitem__)
-    elif isinstance(names, dict | list):
-        for inner in names.values() if isinstance(names, dict) else names:
-            yield from _labels(inner)
-    elif isinstance(names, str):
-        yield names
-
-
-def _camera(feature: dict[str, Any], dtype: str, shape: list[int]) -> CameraFeature:
-    parts = [feature[name] for name in ("video_info", "info") if isinstance(feature.get(name), dict)]
-    details = {key.removeprefix("video."): value for part in parts for key, value in part.items()}
-    flags = (part.get(flag) for part in parts for flag in ("is_depth_map", "video.is_depth_map"))
-    is_depth = dtype == "depth" or any(flag is True for flag in flags)
-    return CameraFeature(dtype == "video", is_depth, details, tuple(shape), dtype if _NUMBERS.fullmatch(dtype) else "")
-
-
-def _held_out(record: dict[str, Any], file: FileInfo) -> Ranges:
-    splits, spans = record.get("splits"), []
-    for name, given in splits.items() if isinstance(splits, dict) else ():
-        if HELD_OUT.match(name.strip()) and given is not None and not _NO_EPISODES.fullmatch(str(given)):
-            try:
-                spans.append(str(ranges(f"the split {name!r}", given)))
-            except ConfigError as error:
-                raise SourceError(f"{file.path}: {error} Mend that split, or remove it.") from None
-    return ranges("", ",".join(spans))
-
-
 def read_info(storage: Storage, file: FileInfo) -> Info:
-    record = read_object(storage, file)
-    version = re.fullmatch(r"[vV]?([23])(\.\d+)?(\.\d+)?", str(record.get("codebase_version")).strip())
+    """Read info.json.
+
+    Raises:
+        SourceError: If it is malformed, or describes a version or a storage format that roboshard does not read.
+    """
+    raw = read_object(storage, file)
+    version = _VERSION.fullmatch(str(raw.get("codebase_version")).strip())
     if not version:
-        found = f"{file.path}: codebase_version is {record.get('codebase_version')!r}"
-        raise SourceError(f"{found}, and roboshard reads LeRobot v2 and v3. Convert the dataset with LeRobot's tools.")
-    if record.get("storage_format") not in (None, "parquet", "lerobot"):
-        found = f"{file.path}: storage_format is {record['storage_format']!r}"
-        raise SourceError(f"{found}, and roboshard reads only parquet with mp4.")
-    fps, features = record.get("fps"), record.get("features")
+        problem = f"{file.path}: codebase_version is {raw.get('codebase_version')!r}"
+        remedy = "Convert the dataset with LeRobot's tools"
+        raise SourceError(f"{problem}, and roboshard reads LeRobot v2 and v3. {remedy}.")
+    major = int(version["major"])
+    if raw.get("storage_format") not in (None, "parquet", "lerobot"):
+        problem = f"{file.path}: storage_format is {raw['storage_format']!r}"
+        raise SourceError(f"{problem}, and roboshard reads only parquet with mp4.")
+    fps = raw.get("fps")
     if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0 < fps < 1e6:
         raise SourceError(f"{file.path}: fps is {fps!r}, where a positive number is needed.")
+    cameras, columns, others = _sort_features(raw.get("features"), file)
+    data_path = PathTemplate.parse("data_path", raw.get("data_path") or _DEFAULT_DATA_PATH[major])
+    video_path = PathTemplate.parse("video_path", raw.get("video_path") or _DEFAULT_VIDEO_PATH[major])
+    chunks_size = whole_number(raw, "chunks_size", file.path) if raw.get("chunks_size") else 0
+    return Info(
+        version=f"v{major}{version['minor'] or '.0'}",
+        major=major,
+        fps=float(fps),
+        chunks_size=chunks_size or _DEFAULT_CHUNKS_SIZE,
+        data_path=data_path,
+        video_path=video_path,
+        cameras=cameras,
+        columns=columns,
+        others=others,
+        held_out=_held_out_episodes(raw.get("splits"), file),
+        total_episodes=_int_or_zero(raw.get("total_episodes")),
+        total_frames=_int_or_zero(raw.get("total_frames")),
+        robot_type=str(raw.get("robot_type") or "")[:100],
+    )
+
+
+def _int_or_zero(value: Any) -> int:
+    return value if isinstance(value, int) else 0
+
+
+def _sort_features(features: Any, file: FileInfo) -> tuple[dict[str, CameraFeature], dict[str, Column], dict[str, str]]:
+    """Sort the features into the `cameras`, `columns` and `others` of `Info`."""
     if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
         raise SourceError(f"{file.path}: features must map each column's name to its dtype and shape.")
-    cameras, columns, others = {}, {}, {}
+    cameras = {}
+    columns = {}
+    others = {}
     for key, feature in features.items():
-        dtype, shape = str(feature.get("dtype")).strip().lower(), feature.get("shape")
-        shape = shape if isinstance(shape, list) and all(isinstance(side, int) for side in shape) else []
-        is_array = bool(_NUMBERS.fullmatch(dtype)) and len(shape) > 1
-        if dtype in ("video", "image", "depth") or is_array:
-            cameras[key] = _camera(feature, dtype, shape)
+        dtype = str(feature.get("dtype")).strip().lower()
+        shape = feature.get("shape")
+        if not isinstance(shape, list) or not all(isinstance(side, int) for side in shape):
+            shape = []
+        if dtype in ("video", "image", "depth"):
+            cameras[key] = _camera_feature(feature, dtype, shape)
+            continue
+        if _NUMERIC_DTYPE.fullmatch(dtype) and len(shape) > 1:  # a matrix, or an array of pixels
+            cameras[key] = _camera_feature(feature, dtype, shape)
         elif key.startswith("observation.image") and not re.match("u?int|float|bool|string", dtype):
             raise SourceError(f"{file.path}: the dtype of {key} is {feature.get('dtype')!r}, and not video or image.")
         if dtype in ("language", "audio"):
             others[key] = dtype
-        elif is_array or key not in cameras:
-            width = math.prod(shape) if shape else None
-            columns[key] = Column(dtype == "string", tuple(_labels(feature.get("names"))), width)
-    major = int(version[1])
-    data_path, video_path = (
-        Template.parse(key, record.get(key) or default)
-        for key, default in zip(("data_path", "video_path"), _TEMPLATES[major], strict=True)
+        else:
+            names = tuple(_dimension_names(feature.get("names")))
+            columns[key] = Column(is_text=dtype == "string", names=names, width=math.prod(shape) if shape else None)
+    return cameras, columns, others
+
+
+def _dimension_names(names: Any) -> Iterator[str]:
+    """Flatten a feature's `names`. Writers use ["a", "b"], [["a", "b"]], {"motors": ["a", "b"]} or {"a": 0, "b": 1}."""
+    if isinstance(names, str):
+        yield names
+    elif isinstance(names, list):
+        for inner in names:
+            yield from _dimension_names(inner)
+    elif isinstance(names, dict):
+        if all(isinstance(position, int) for position in names.values()):
+            yield from sorted(names, key=names.__getitem__)
+        else:
+            yield from _dimension_names(list(names.values()))
+
+
+def _camera_feature(feature: dict[str, Any], dtype: str, shape: list[int]) -> CameraFeature:
+    details = {}
+    is_depth = dtype == "depth"
+    for section in (feature.get("video_info"), feature.get("info")):
+        if isinstance(section, dict):
+            details |= {key.removeprefix("video."): value for key, value in section.items()}
+            if section.get("is_depth_map") is True or section.get("video.is_depth_map") is True:
+                is_depth = True
+    return CameraFeature(
+        is_video=dtype == "video",
+        is_depth=is_depth,
+        details=details,
+        shape=tuple(shape),
+        array_dtype=dtype if _NUMERIC_DTYPE.fullmatch(dtype) else "",
     )
-    chunks_size = whole_number(record, "chunks_size", file.path) if record.get("chunks_size") else 1000
-    name = f"v{major}{version[2] or '.0'}"
-    episodes, frames = (n if isinstance(n := record.get(key), int) else 0 for key in ("total_episodes", "total_frames"))
-    layout = (chunks_size or 1000, data_path, video_path)
-    counts = (_held_out(record, file), episodes, frames)
-    robot_type = str(record.get("robot_type") or "")[:100]
-    return Info(name, major, float(fps), *layout, cameras, columns, others, *counts, robot_type)
+
+
+def _held_out_episodes(splits: Any, file: FileInfo) -> Ranges:
+    """The episodes of the splits that are not for training. `splits` looks like {"train": "0:40", "val": "40:50"}."""
+    if not isinstance(splits, dict):
+        splits = {}
+    held_out = []
+    for name, episodes in splits.items():
+        if not HELD_OUT_NAME.match(name.strip()) or episodes is None or _EMPTY_RANGE.fullmatch(str(episodes)):
+            continue
+        try:
+            held_out.append(str(ranges(f"the split {name!r}", episodes)))
+        except ConfigError as error:
+            raise SourceError(f"{file.path}: {error} Mend that split, or remove it.") from None
+    return ranges("", ",".join(held_out))

@@ -1,4 +1,12 @@
-"""Where a row's instruction can come from: task numbers, an episode's record, and the language columns."""
+"""Turns the ways in which a LeRobot dataset stores instructions into a column with one text for each row (step).
+
+There are three:
+
+- A column of task numbers, such as `task_index`, whose texts are listed in meta/tasks or meta/subtasks.
+- A field of the episode's record (its entry in meta/episodes) that lists its tasks.
+- A *language column*, in which each row has a list of annotations. Each annotation has a `style` such as "subtask", a
+  `content`, and perhaps a `timestamp` and a `role`.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,136 +19,202 @@ from roboshard.format.npy import Array
 from roboshard.pipeline.sources.base import BadEpisode, Column
 from roboshard.pipeline.sources.json_files import read_object
 from roboshard.pipeline.sources.lerobot.layout import Listing
-from roboshard.pipeline.sources.lerobot.metadata import Record, read_tasks, tasks_file
-from roboshard.pipeline.sources.lerobot.rows import Rows
+from roboshard.pipeline.sources.lerobot.metadata import Record, find_tasks_file, read_tasks
+from roboshard.pipeline.sources.lerobot.rows import EpisodeRows
 from roboshard.pipeline.sources.parquet import to_integers
 from roboshard.store.storage import Storage
 
-TASK = "task"
-MODALITY = "meta/modality.json"
-# A persistent row holds from its timestamp on. An event belongs to its own step.
-STYLES = {
+TASK = "task"  # the name of the default instruction's column, and of the list in meta/ that it is looked up in
+# The styles that each language column can hold. A persistent annotation applies from its timestamp on, and an event
+# only to its own row.
+LANGUAGE_STYLES = {
     "language_persistent": ("subtask", "plan", "memory", "motion", "task_aug"),
     "language_events": ("interjection", "vqa", "trace"),
 }
-_NO_TASK_NUMBERS = ("index", "frame_index", "episode_index", "timestamp", "length")
+
+_SUBTASK = "subtask"
+_ONLY_ITEM = "only"
+_MODALITY = "meta/modality.json"  # in which GR00T's datasets name their annotations
+_NEVER_TASK_NUMBERS = ("index", "frame_index", "episode_index", "timestamp", "length")
+_TIME_TOLERANCE = 0.01  # of a row's duration, since timestamps are rounded to float32
 
 
 @dataclass(frozen=True)
-class Lookup:
-    """How a column of text is made."""
+class TextLookup:
+    """How to make a column of text from a column that holds something else.
 
-    column: str  # of the rows, or a field of the records
-    through: str  # "task" or "subtask" for a list in meta/, "only" for a list of one, or a language column's style
+    Attributes:
+        column: A column of the rows, or a field of the episode's record.
+        method: "task" or "subtask" to look its numbers up in that list in meta/; "only" to take the only text of a
+            record's list; or, for a language column, the style to take.
+    """
+
+    column: str
+    method: str
 
     @property
     def name(self) -> str:
-        return f"{self.column}:{self.through}"
+        """The name by which `LeRobotSource.read` is asked for the resulting column."""
+        return f"{self.column}:{self.method}"
 
 
 def listed_tasks(record: Record) -> tuple[str, ...]:
+    """The tasks that an episode's record lists."""
     listed = record.get("tasks") or record.get(TASK) or []
-    return tuple(text for text in (listed if isinstance(listed, list) else [listed]) if isinstance(text, str))
+    if not isinstance(listed, list):
+        listed = [listed]
+    return tuple(text for text in listed if isinstance(text, str))
 
 
-class Language:
+class InstructionReader:
+    """Finds the instructions that a dataset offers, and reads them for an episode.
+
+    Args:
+        storage: Where the dataset is.
+        listing: Its files.
+        major: The major version of its format.
+
+    Attributes:
+        tasks_file: The list of tasks in meta/, if there is one.
+        lookups: The text columns that can be made, by `TextLookup.name`. `find_choices` fills it.
+        problems: For each optional metadata file that cannot be read, why not. `find_choices` fills it.
+    """
+
     def __init__(self, storage: Storage, listing: Listing, major: int) -> None:
         self._storage = storage
-        self._files = {kind: tasks_file(listing, major, kind) for kind in (TASK, "subtask")}
-        self._modality = listing.find(MODALITY)
-        self.tasks_file = self._files[TASK]
-        self.lookups: dict[str, Lookup] = {}  # by name
+        self._list_files = {kind: find_tasks_file(listing, major, kind) for kind in (TASK, _SUBTASK)}
+        self._modality_file = listing.find(_MODALITY)
+        self.tasks_file = self._list_files[TASK]
+        self.lookups: dict[str, TextLookup] = {}
         self.problems: dict[str, str] = {}
 
-    def choices(self, columns: dict[str, Column], lists: Collection[str], present: Collection[str]) -> dict[str, str]:
-        """What --instruction can name, as in `Description.instructions`.
+    def find_choices(
+        self, columns: dict[str, Column], list_fields: Collection[str], parquet_columns: Collection[str]
+    ) -> dict[str, str]:
+        """Find what `--instruction` can name besides the plain text columns.
 
         Args:
-            columns: All the dataset's columns.
-            lists: The fields of the records that hold lists.
-            present: The columns of the parquet.
-        """
-        found = {name: Lookup(name, "only") for name in lists}
-        for name, declared in columns.items():
-            kind = "subtask" if name == "subtask_index" and self._files["subtask"] else TASK
-            if (
-                not declared.is_text
-                and declared.width in (None, 1)
-                and name not in _NO_TASK_NUMBERS
-                and self._files[kind]
-            ):
-                found[name] = Lookup(name, kind)
-        for column, styles in STYLES.items():
-            found |= {f"{column}.{style}": Lookup(column, style) for style in styles if column in present}
-        subtask = found.get("subtask_index") or found.get("language_persistent.subtask")
-        if subtask and "subtask" not in columns:
-            found["subtask"] = subtask
-        self.lookups = {lookup.name: lookup for lookup in found.values()}
+            columns: All the dataset's columns, including the fields of its records.
+            list_fields: The fields of the records that hold lists.
+            parquet_columns: The columns that the parquet files really have.
 
-        choices = {name: lookup.name for name, lookup in found.items()} | {"task_index": TASK}
-        for name, column in self._annotations().items():
-            if column in choices or (column in columns and columns[column].is_text):
-                choices |= dict.fromkeys((name, f"annotation.{name}"), choices.get(column, column))
+        Returns:
+            For each such name, the column to ask `LeRobotSource.read` for. This is `Description.instructions`.
+        """
+        lookups = {name: TextLookup(name, _ONLY_ITEM) for name in list_fields}
+        for name, column in columns.items():
+            kind = _SUBTASK if name == "subtask_index" and self._list_files[_SUBTASK] else TASK
+            is_one_number = not column.is_text and column.width in (None, 1)
+            if is_one_number and name not in _NEVER_TASK_NUMBERS and self._list_files[kind]:
+                lookups[name] = TextLookup(name, kind)
+        for name, styles in LANGUAGE_STYLES.items():
+            if name in parquet_columns:
+                lookups |= {f"{name}.{style}": TextLookup(name, style) for style in styles}
+        subtask = lookups.get("subtask_index") or lookups.get("language_persistent.subtask")
+        if subtask and _SUBTASK not in columns:
+            lookups[_SUBTASK] = subtask
+        self.lookups = {lookup.name: lookup for lookup in lookups.values()}
+
+        choices = {name: lookup.name for name, lookup in lookups.items()} | {"task_index": TASK}
+        for alias, name in self._groot_aliases().items():
+            if name in choices or (name in columns and columns[name].is_text):
+                target = choices.get(name, name)
+                choices[alias] = target
+                choices[f"annotation.{alias}"] = target
         return choices
 
-    def _annotations(self) -> dict[str, str]:
-        """GR00T's names, each with its column."""
-        try:
-            listed = read_object(self._storage, self._modality).get("annotation") if self._modality else None
-        except SourceError as error:
-            self.problems[MODALITY] = str(error).removeprefix(MODALITY).strip(" .")
+    def _groot_aliases(self) -> dict[str, str]:
+        """The annotations that meta/modality.json names, each with the column that holds it."""
+        if not self._modality_file:
             return {}
-        entries = {name: e for name, e in listed.items() if isinstance(e, dict)} if isinstance(listed, dict) else {}
-        return {name: str(entry.get("original_key") or f"annotation.{name}") for name, entry in entries.items()}
+        try:
+            annotations = read_object(self._storage, self._modality_file).get("annotation")
+        except SourceError as error:
+            self.problems[_MODALITY] = str(error).removeprefix(_MODALITY).strip(" .")
+            return {}
+        if not isinstance(annotations, dict):
+            return {}
+        return {
+            alias: str(entry.get("original_key") or f"annotation.{alias}")
+            for alias, entry in annotations.items()
+            if isinstance(entry, dict)
+        }
 
-    def default(self, rows: Rows, record: Record) -> Array:
-        """(rows,) of str: by `task_index`, or else the episode's one task."""
+    def read_default(self, rows: EpisodeRows, record: Record) -> Array:
+        """The default instruction as (rows,) of str: by `task_index`, else a `task` column, else the record's one task.
+
+        Raises:
+            BadEpisode: If a task number is not listed, or only the record tells and it lists several tasks.
+        """
         if "task_index" in rows and self.tasks_file:
-            return self._numbered(rows.integers("task_index"), TASK, rows.file.path)
-        if TASK in rows and rows.table.is_text[TASK]:
+            return self._texts_of_numbers(rows.integers("task_index"), TASK, rows.file.path)
+        if TASK in rows and rows.is_text(TASK):
             return rows.column(TASK)
         lacking = "its rows have no task_index" if self.tasks_file else "meta/ has no tasks file"
-        return _only(record.get("tasks") or record.get(TASK), f"tasks, and {lacking}", len(rows.positions))
+        return _repeat_only_text(record.get("tasks") or record.get(TASK), rows.length, f"tasks, and {lacking}")
 
-    def look_up(self, lookup: Lookup, rows: Rows, record: Record, fps: float) -> Array:
-        """(rows,) of str."""
-        length, where = len(rows.positions), f"{lookup.column} in {rows.file.path}"
-        if lookup.through == "only":
-            return _only(record.get(lookup.column), f"texts under {lookup.column}, where one is needed", length)
-        if lookup.column not in rows and not isinstance(record.get(lookup.column), int | float):
-            raise BadEpisode("missing column", f"{rows.file.path} has no column {lookup.column!r}")
-        if lookup.column in STYLES:
-            times = rows.numbers("timestamp")[:, 0] if "timestamp" in rows else np.arange(length) / fps
-            cells = zip(rows.objects(lookup.column), times.tolist(), strict=True)
-            return np.array([_said(cell, lookup.through, time + 0.01 / fps, where) for cell, time in cells], object)
-        if lookup.column in rows:
-            return self._numbered(rows.integers(lookup.column), lookup.through, where)
-        return self._numbered(to_integers(np.full((length, 1), float(record[lookup.column])), where), TASK, where)
+    def read_lookup(self, lookup: TextLookup, rows: EpisodeRows, record: Record, fps: float) -> Array:
+        """The text column that a lookup makes for an episode, as (rows,) of str.
 
-    def _numbered(self, numbers: Array, kind: str, where: str) -> Array:
-        file = self._files[kind]
+        Raises:
+            BadEpisode: If the episode lacks the column, or its values give no text.
+        """
+        column = lookup.column
+        where = f"{column} in {rows.file.path}"
+        if lookup.method == _ONLY_ITEM:
+            return _repeat_only_text(record.get(column), rows.length, f"texts under {column}, where one is needed")
+        if column not in rows and not isinstance(record.get(column), int | float):
+            raise BadEpisode("missing column", f"{rows.file.path} has no column {column!r}")
+        if column in LANGUAGE_STYLES:
+            times = rows.numbers("timestamp")[:, 0] if "timestamp" in rows else np.arange(rows.length) / fps
+            texts = []
+            for annotations, time in zip(rows.objects(column), times.tolist(), strict=True):
+                texts.append(_latest_annotation(annotations, lookup.method, time + _TIME_TOLERANCE / fps, where))
+            return np.array(texts, object)
+        if column in rows:
+            return self._texts_of_numbers(rows.integers(column), lookup.method, where)
+        # The record has one task number for the whole episode.
+        numbers = to_integers(np.full((rows.length, 1), float(record[column])), where)
+        return self._texts_of_numbers(numbers, TASK, where)
+
+    def _texts_of_numbers(self, numbers: Array, kind: str, where: str) -> Array:
+        """Look each number up in the list of tasks or of subtasks, as `kind` says."""
+        file = self._list_files[kind]
         assert file
         texts = read_tasks(self._storage, file, kind)
-        if kind == "subtask":
-            texts = texts | {-1: ""}  # a step between two subtasks
-        listed = numbers.tolist()
-        if unknown := [number for number in set(listed) if number not in texts]:
+        if kind == _SUBTASK:
+            texts = texts | {-1: ""}  # -1 marks a step between two subtasks
+        row_numbers = numbers.tolist()
+        unknown = [number for number in set(row_numbers) if number not in texts]
+        if unknown:
             raise BadEpisode("unknown task", f"{where} uses {kind} {min(unknown)}, which {file.path} does not list")
-        return np.array([texts[number] for number in listed], object)
+        return np.array([texts[number] for number in row_numbers], object)
 
 
-def _only(listed: Any, what: str, length: int) -> Array:
-    texts = set(map(str, listed or [""])) if isinstance(listed, list | None) else {str(listed)}
+def _repeat_only_text(value: Any, length: int, complaint: str) -> Array:
+    """Repeat for every row the one text that a record's field holds or lists, or "" if it has none.
+
+    If it lists several, the error reads "its record lists 3 ", followed by `complaint`.
+    """
+    if value is None:
+        value = []
+    texts = set(map(str, value)) if isinstance(value, list) else {str(value)}
     if len(texts) > 1:
-        raise BadEpisode("unknown task", f"its record lists {len(texts)} {what}")
-    return np.full(length, texts.pop(), object)
+        raise BadEpisode("unknown task", f"its record lists {len(texts)} {complaint}")
+    return np.full(length, texts.pop() if texts else "", object)
 
 
-def _said(cell: Any, style: str, time: float, where: str) -> str:
-    """The latest text of a style that has begun by this time. Of several that begin together, the user's first."""
+def _latest_annotation(annotations: Any, style: str, time: float, where: str) -> str:
+    """The text of the latest annotation of a style that has begun by `time`, or "". In a tie, the user's wins."""
+
+    def start_time(annotation: Any) -> Any:
+        return annotation.get("timestamp") or 0
+
     try:
-        begun = [row for row in cell or () if row["style"] == style and (row.get("timestamp") or 0) <= time]
-        latest: Any = max(begun, key=lambda row: (row.get("timestamp") or 0, row.get("role") == "user"), default={})
+        begun = [each for each in annotations or () if each["style"] == style and start_time(each) <= time]
+        if not begun:
+            return ""
+        latest = max(begun, key=lambda each: (start_time(each), each.get("role") == "user"))
         return str(latest.get("content") or "")
     except (KeyError, TypeError, AttributeError):
         raise BadEpisode("wrong column type", f"{where} does not hold rows with a style and a content") from None

@@ -1,4 +1,8 @@
-"""Where a dataset's files are: path templates, and downloads whose folders were flattened into names."""
+"""Finds a LeRobot dataset's files: it fills in info.json's path templates, and looks the paths up in a listing.
+
+Some downloads are *flattened*: all files lie in one folder, with "__" in their names for each "/", as in
+meta__info.json. Paths are therefore always compared in that form.
+"""
 
 import re
 import string
@@ -11,70 +15,101 @@ from roboshard.store.storage import FileInfo
 
 INFO = "meta/info.json"
 
-# Each placeholder that writers use, and what it stands for.
+# From each placeholder that writers use in a path template to the name that `PathTemplate.pattern` has for it.
 _PLACEHOLDERS = {
-    **dict.fromkeys(("episode_chunk", "chunk_index", "chunk"), "chunk"),
-    **dict.fromkeys(("file_index", "episode_file", "file"), "file"),
-    **dict.fromkeys(("video_key", "camera_key", "image_key"), "camera"),
+    "episode_chunk": "chunk",
+    "chunk_index": "chunk",
+    "chunk": "chunk",
+    "file_index": "file",
+    "episode_file": "file",
+    "file": "file",
+    "video_key": "camera",
+    "camera_key": "camera",
+    "image_key": "camera",
     "episode_index": "episode",
 }
 
 
-def _flat(path: str) -> str:
+def _flatten(path: str) -> str:
+    """The form in which paths are compared. Accents are normalized too, since file systems differ in those."""
     return unicodedata.normalize("NFC", path).removeprefix("./").replace("/", "__")
 
 
 class Listing:
-    """The dataset's files. Only these are ever opened, so no path in the metadata can lead elsewhere."""
+    """The dataset's files. Only these are ever opened, so no path in the metadata can lead outside the dataset.
+
+    Attributes:
+        files: All of them, sorted by path.
+    """
 
     def __init__(self, files: Iterable[FileInfo]) -> None:
         self.files = sorted(files, key=lambda file: file.path)
-        self._by_name = {_flat(file.path.rpartition("/")[2]): file for file in self.files if "__" in file.path}
-        self._by_name |= {_flat(file.path): file for file in self.files}
+        # A flattened file is found by its name alone, whichever folder it lies in. A full path takes precedence.
+        self._by_flat_path = {_flatten(file.path.rpartition("/")[2]): file for file in self.files if "__" in file.path}
+        self._by_flat_path |= {_flatten(file.path): file for file in self.files}
 
     def find(self, path: str) -> FileInfo | None:
-        return self._by_name.get(_flat(path))
+        """The file that the metadata means by this path, or None if it does not exist."""
+        return self._by_flat_path.get(_flatten(path))
 
     def below(self, folder: str, suffix: str | tuple[str, ...]) -> list[FileInfo]:
-        prefix = _flat(folder + "/")
-        names = sorted(name for name in self._by_name if name.startswith(prefix) and name.lower().endswith(suffix))
-        return list(dict.fromkeys(self._by_name[name] for name in names))
+        """The files at any depth in a folder whose lower-case names have this suffix, or one of these, in order."""
+        prefix = _flatten(folder + "/")
+        paths = sorted(path for path in self._by_flat_path if path.startswith(prefix) and path.lower().endswith(suffix))
+        return list(dict.fromkeys(self._by_flat_path[path] for path in paths))
 
 
 @dataclass(frozen=True)
-class Template:
-    pattern: str  # a format string over chunk, file, episode and camera
+class PathTemplate:
+    """info.json's `data_path` or `video_path`, checked to be safe.
+
+    Attributes:
+        pattern: A format string whose only placeholders are chunk, file, episode and camera.
+    """
+
+    pattern: str
 
     @classmethod
-    def parse(cls, key: str, text: object) -> "Template":
-        problem = f"{INFO}: {key} is {text!r}, which"
+    def parse(cls, key: str, text: object) -> "PathTemplate":
+        """Check the value `text` that info.json has under `key`, and rename its placeholders.
+
+        Raises:
+            SourceError: If it is no template, leads out of the dataset, or has an unknown placeholder.
+        """
+        subject = f"{INFO}: {key} is {text!r}, which"
         if not isinstance(text, str):
-            raise SourceError(f"{problem} is not a path template.")
+            raise SourceError(f"{subject} is not a path template.")
         text = text.replace("\\", "/")
         if text.startswith("/") or ":/" in text or ".." in text.split("/"):
-            raise SourceError(f"{problem} leads out of the dataset. Make it a path inside the dataset's folder.")
+            raise SourceError(f"{subject} leads out of the dataset. Make it a path inside the dataset's folder.")
         try:
             parts = list(string.Formatter().parse(text))
         except ValueError as error:
-            raise SourceError(f"{problem} is not a path template: {error}.") from None
+            raise SourceError(f"{subject} is not a path template: {error}.") from None
         pattern = ""
         for literal, name, spec, conversion in parts:
             pattern += literal.replace("{", "{{").replace("}", "}}")
             if name is None:
                 continue
-            allowed = "s?" if _PLACEHOLDERS.get(name) == "camera" else r"\d{0,3}d?"
-            if name not in _PLACEHOLDERS or conversion or not re.fullmatch(allowed, spec or ""):
-                raise SourceError(f"{problem} has the unknown placeholder {name!r}. Known: {', '.join(_PLACEHOLDERS)}.")
-            pattern += f"{{{_PLACEHOLDERS[name]}:{spec}}}"
+            # A number may be padded, as by "06d". A width of more digits could make a string of gigabytes.
+            allowed_spec = "s?" if _PLACEHOLDERS.get(name) == "camera" else r"\d{0,3}d?"
+            if name not in _PLACEHOLDERS or conversion or not re.fullmatch(allowed_spec, spec or ""):
+                raise SourceError(f"{subject} has the unknown placeholder {name!r}. Known: {', '.join(_PLACEHOLDERS)}.")
+            pattern += "{" + f"{_PLACEHOLDERS[name]}:{spec}" + "}"
         return cls(pattern)
 
     def camera_of(self, path: str) -> str | None:
-        """The camera that a path names, if it fits this template."""
-        pattern = ""
+        """The camera's key in a video's path, or None if the path does not fit this template."""
+        regex = ""
         for literal, name, _, _ in string.Formatter().parse(self.pattern):
-            pattern += re.escape(_flat(literal)) + ("(.+?)" if name == "camera" else r"\d+" if name else "")
-        match = re.fullmatch(pattern, _flat(path))
+            regex += re.escape(_flatten(literal))
+            if name == "camera":
+                regex += "(.+?)"
+            elif name:
+                regex += r"\d+"
+        match = re.fullmatch(regex, _flatten(path))
         return match[1] if match and match.groups() else None
 
     def path(self, episode: int, chunk: int, file: int, camera: str = "") -> str:
+        """Fill the template in with an episode's number, the numbers of its chunk folder and file, and a camera."""
         return self.pattern.format(episode=episode, chunk=chunk, file=file, camera=camera)

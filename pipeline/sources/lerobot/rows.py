@@ -1,4 +1,8 @@
-"""Finding an episode's rows in the data files."""
+"""Finds an episode's rows (one for each step) in a LeRobot dataset's parquet files, and reads their columns.
+
+In version 2 an episode has a file of its own. In version 3 episodes share files, and rows are found by their
+`episode_index`, because the row offsets in the metadata are often wrong.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -9,7 +13,7 @@ import numpy as np
 
 from roboshard.format.npy import Array
 from roboshard.pipeline.sources.base import BadEpisode
-from roboshard.pipeline.sources.lerobot.places import Pointer
+from roboshard.pipeline.sources.lerobot.pointers import FilePointer
 from roboshard.pipeline.sources.parquet import (
     is_text,
     open_parquet,
@@ -22,11 +26,11 @@ from roboshard.pipeline.sources.parquet import (
 from roboshard.store.storage import FileInfo, Storage
 from roboshard.transforms.chunking import Ints
 
-_LARGE = 64 << 20  # bytes of a table
+_LARGE_TABLE_BYTES = 64 << 20  # after reading more than this, it is worth releasing the decoder's memory
 
 
-class _Table:
-    """Some columns of a file. Each becomes numbers once, which is far quicker than once for each episode."""
+class _LoadedTable:
+    """Some columns of one file. Each is converted to NumPy once, which is far faster than once for each episode."""
 
     def __init__(self, arrow: Any) -> None:
         self.arrow = arrow
@@ -34,125 +38,175 @@ class _Table:
         self._numbers: dict[str, Array | None] = {}
 
     def numbers(self, name: str) -> Array | None:
-        """None if any row is odd, since then each episode must be judged by itself."""
+        """A whole column as (rows, width). None if any row is malformed or NaN, so that each episode is read alone."""
         if name not in self._numbers:
             self._numbers[name] = None
             with contextlib.suppress(BadEpisode):
-                values = to_numbers(self.arrow[name], "")
+                values = to_numbers(self.arrow[name], where="")
                 self._numbers[name] = None if np.isnan(values).any() else values
         return self._numbers[name]
 
 
 @dataclass(frozen=True)
-class Rows:
+class EpisodeRows:
+    """One episode's rows in a data file. `name in rows` tells whether a column was read.
+
+    Attributes:
+        file: The parquet file.
+        positions: Each step's row number in the file. It is a range if the rows are consecutive.
+        table: The columns that were read, for the whole file.
+    """
+
     file: FileInfo
-    positions: range | tuple[int, ...]  # in the file, by frame
-    table: _Table
+    positions: range | tuple[int, ...]
+    table: _LoadedTable
 
     def __contains__(self, name: str) -> bool:
         return name in self.table.is_text
 
-    def _arrow(self, name: str) -> Any:
-        column, rows = self.table.arrow[name], self.positions
-        return column.slice(rows.start, len(rows)) if isinstance(rows, range) else column.take(list(rows))
+    @property
+    def length(self) -> int:
+        return len(self.positions)
 
     @property
     def first_index(self) -> int:
+        """The first row's `frame_index`, which is above 0 if earlier rows were removed and the rest not renumbered."""
         return int(self.numbers("frame_index")[0, 0]) if "frame_index" in self else 0
 
+    def is_text(self, name: str) -> bool:
+        return self.table.is_text[name]
+
     def objects(self, name: str) -> list[Any]:
-        return list(self._arrow(name).to_pylist())
+        """A column as one Python object for each step."""
+        return list(self._arrow_column(name).to_pylist())
 
     def numbers(self, name: str) -> Array:
-        whole, rows = self.table.numbers(name), self.positions
-        if whole is None:
-            return to_numbers(self._arrow(name), f"{name} in {self.file.path}")
-        return whole[rows.start : rows.stop] if isinstance(rows, range) else whole[list(rows)]
+        """A column as (steps, width)."""
+        whole_file = self.table.numbers(name)
+        if whole_file is None:
+            return to_numbers(self._arrow_column(name), f"{name} in {self.file.path}")
+        if isinstance(self.positions, range):
+            return whole_file[self.positions.start : self.positions.stop]
+        return whole_file[list(self.positions)]
 
     def integers(self, name: str) -> Ints:
+        """A column as (steps,) of int64."""
         return to_integers(self.numbers(name), f"{name} in {self.file.path}")
 
     def column(self, name: str) -> Array:
-        return to_texts(self._arrow(name)) if self.table.is_text[name] else self.numbers(name)
+        """A column as (steps,) of str if it holds text, and otherwise as (steps, width)."""
+        return to_texts(self._arrow_column(name)) if self.is_text(name) else self.numbers(name)
+
+    def _arrow_column(self, name: str) -> Any:
+        column = self.table.arrow[name]
+        if isinstance(self.positions, range):
+            return column.slice(self.positions.start, self.length)
+        return column.take(list(self.positions))
 
 
-def _by_episode(table: Any, file: FileInfo) -> dict[int, Ints]:
+def _rows_by_episode(table: Any, file: FileInfo) -> dict[int, Ints]:
+    """For each episode number in an Arrow table, the numbers of its rows."""
     if "episode_index" not in table.column_names:
         raise BadEpisode("missing column", f"{file.path} has no column 'episode_index'")
     where = f"episode_index in {file.path}"
-    owners = to_integers(to_numbers(table["episode_index"], where), where)
-    order = np.argsort(owners, kind="stable")
-    numbers, starts = np.unique(owners[order], return_index=True)
-    return dict(zip(numbers.tolist(), np.split(order, starts[1:]), strict=False))
+    episode_of_row = to_integers(to_numbers(table["episode_index"], where), where)
+    order = np.argsort(episode_of_row, kind="stable")
+    episodes, starts = np.unique(episode_of_row[order], return_index=True)
+    return dict(zip(episodes.tolist(), np.split(order, starts[1:]), strict=False))
 
 
 class RowFinder:
-    """Keeps the last file that it read, since neighbouring episodes share one."""
+    """Finds episodes' rows. It keeps the last file's columns in memory, since neighbouring episodes share a file.
 
-    def __init__(self, storage: Storage, shared: Sequence[Sequence[FileInfo]] | None) -> None:
-        """`shared` lists the files to search when a pointer is stale, likeliest group first; None for version 2."""
+    Args:
+        storage: Where the dataset is.
+        search_groups: The data files to search if an episode is not in the one that its metadata names. A group is
+            searched only if those before it lack the episode. None for version 2, where a file is one episode.
+    """
+
+    def __init__(self, storage: Storage, search_groups: Sequence[Sequence[FileInfo]] | None) -> None:
         self._storage = storage
-        self._shared = shared
-        self._loaded: tuple[FileInfo, tuple[str, ...]] | None = None
+        self._files_are_shared = search_groups is not None
+        self._search_groups = search_groups or ()
+        self._loaded: tuple[FileInfo, tuple[str, ...]] | None = None  # the file and the columns that are in `_table`
         self._table: Any = None
-        self._groups: dict[int, Ints] = {}
-        self._holds: dict[FileInfo, set[int]] = {}
+        self._rows_by_episode: dict[int, Ints] = {}  # in `_table`, if files are shared
+        self._episodes_by_file: dict[FileInfo, set[int]] = {}
 
-    def _load(self, file: FileInfo, columns: Sequence[str]) -> None:
-        if self._loaded != (file, tuple(columns)):
-            self._loaded = self._table = None
-            with open_parquet(self._storage, file) as parquet:
-                table = read_columns(parquet, ("episode_index", "frame_index", *columns), file)
-            if table.nbytes > _LARGE:
-                release_memory()
-            self._table, self._groups = _Table(table), {} if self._shared is None else _by_episode(table, file)
-            self._loaded = (file, tuple(columns))
+    def find(self, number: int, pointer: FilePointer, columns: Sequence[str]) -> EpisodeRows:
+        """Find an episode's rows, in the order of their `frame_index`.
+
+        Args:
+            number: The episode's number.
+            pointer: The data file that its metadata names.
+            columns: The columns to read. Those that the file does not have are left out.
+
+        Raises:
+            BadEpisode: If the file is missing or damaged, or the rows are missing, repeated or in several files.
+        """
+        file = pointer.file
+        if file:
+            self._load(file, columns)
+        if file is None or (self._files_are_shared and number not in self._rows_by_episode):
+            file = self._search(number, pointer)
+            self._load(file, columns)
+        positions = self._rows_by_episode[number] if self._files_are_shared else np.arange(self._table.arrow.num_rows)
+        if not len(positions):
+            raise BadEpisode("no rows", f"{file.path} is empty")
+
+        rows = self._select(file, positions)
+        if "frame_index" not in rows:
+            return rows
+        frame_indices = rows.integers("frame_index")
+        # An episode whose start was trimmed may keep its numbers, so they need not begin at 0.
+        expected = max(0, frame_indices.min()) + np.arange(len(positions))
+        if (frame_indices == expected).all():
+            return rows
+        order = np.argsort(frame_indices)
+        if (frame_indices[order] != expected).any():
+            detail = f"frame_index in {file.path} does not count {expected[0]} to {expected[-1]}, each once"
+            raise BadEpisode("missing or repeated rows", detail)
+        return self._select(file, positions[order])
 
     def episodes_in(self, file: FileInfo) -> set[int]:
-        if file not in self._holds:
+        """The numbers of the episodes that have rows in a data file. A damaged file has none."""
+        if file not in self._episodes_by_file:
             try:
                 with open_parquet(self._storage, file) as parquet:
-                    self._holds[file] = set(_by_episode(read_columns(parquet, ["episode_index"], file), file))
+                    table = read_columns(parquet, ["episode_index"], file)
+                    self._episodes_by_file[file] = set(_rows_by_episode(table, file))
             except BadEpisode:
-                self._holds[file] = set()
-        return self._holds[file]
+                self._episodes_by_file[file] = set()
+        return self._episodes_by_file[file]
 
-    def _search(self, number: int, pointer: Pointer) -> FileInfo:
-        for files in self._shared or ():
+    def _load(self, file: FileInfo, columns: Sequence[str]) -> None:
+        if self._loaded == (file, tuple(columns)):
+            return
+        # The old table is dropped first, so that two are never in memory together.
+        self._loaded = None
+        self._table = None
+        with open_parquet(self._storage, file) as parquet:
+            table = read_columns(parquet, ("episode_index", "frame_index", *columns), file)
+        if table.nbytes > _LARGE_TABLE_BYTES:
+            release_memory()
+        self._rows_by_episode = _rows_by_episode(table, file) if self._files_are_shared else {}
+        self._table = _LoadedTable(table)
+        self._loaded = (file, tuple(columns))
+
+    def _search(self, number: int, pointer: FilePointer) -> FileInfo:
+        """The one other data file that has an episode's rows."""
+        for files in self._search_groups:
             matches = [file for file in files if number in self.episodes_in(file)]
             if len(matches) == 1:
                 return matches[0]
             if matches:
-                found = f"its rows are not in {pointer.path}, but in each of {', '.join(f.path for f in matches)}"
-                raise BadEpisode("ambiguous rows", found)
+                paths = ", ".join(file.path for file in matches)
+                raise BadEpisode("ambiguous rows", f"its rows are not in {pointer.path}, but in each of {paths}")
         if pointer.file is None:
             raise BadEpisode("missing data file", f"{pointer.path} does not exist")
         raise BadEpisode("no rows", f"neither {pointer.path} nor any other data file has a row of it")
 
-    def find(self, number: int, pointer: Pointer, columns: Sequence[str]) -> Rows:
-        file = pointer.file
-        if file:
-            self._load(file, columns)
-        if file is None or (self._shared is not None and number not in self._groups):
-            file = self._search(number, pointer)
-            self._load(file, columns)
-        positions = np.arange(self._table.arrow.num_rows) if self._shared is None else self._groups[number]
-        if not len(positions):
-            raise BadEpisode("no rows", f"{file.path} is empty")
-        rows = self._select(file, positions)
-        if "frame_index" not in rows:
-            return rows
-        frames = rows.integers("frame_index")
-        counted = max(0, frames.min()) + np.arange(len(positions))  # a trimmed episode may keep its numbers
-        if (frames == counted).all():
-            return rows
-        order = np.argsort(frames)
-        if (frames[order] != counted).any():
-            found = f"frame_index in {file.path} does not count {counted[0]} to {counted[-1]}, each once"
-            raise BadEpisode("missing or repeated rows", found)
-        return self._select(file, positions[order])
-
-    def _select(self, file: FileInfo, positions: Ints) -> Rows:
-        listed = positions.tolist()
-        run = range(listed[0], listed[0] + len(listed))
-        return Rows(file, run if listed == list(run) else tuple(listed), self._table)
+    def _select(self, file: FileInfo, positions: Ints) -> EpisodeRows:
+        rows = positions.tolist()
+        consecutive = range(rows[0], rows[0] + len(rows))
+        return EpisodeRows(file, consecutive if rows == list(consecutive) else tuple(rows), self._table)

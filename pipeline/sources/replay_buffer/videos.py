@@ -1,4 +1,8 @@
-"""Diffusion Policy's recordings of a real robot, with pictures beside the buffer: videos/<episode>/<camera>.mp4."""
+"""Finds the videos of Diffusion Policy's recordings of a real robot, which keep their pictures outside the buffer.
+
+Such a recording is a folder with replay_buffer.zarr and videos/<episode>/<camera>.mp4. A video camera's key is
+"videos/<camera>".
+"""
 
 import re
 from collections import defaultdict
@@ -8,61 +12,91 @@ import numpy as np
 
 from roboshard.errors import SourceError, StorageError
 from roboshard.format.npy import Array
-from roboshard.pipeline.sources.base import VIDEO_FILES, CameraInfo, SourceOptions
+from roboshard.pipeline.sources.base import VIDEO_SUFFIXES, CameraInfo, SourceOptions
 from roboshard.pipeline.sources.cameras import named_camera
 from roboshard.pipeline.sources.pairing import Clip, irregular_times
 from roboshard.store.storage import FileInfo, open_storage
 
-BUFFER = "replay_buffer.zarr"
-TIMESTAMP = "timestamp"
+RECORDING_BUFFER = "replay_buffer.zarr"
+TIMESTAMP = "timestamp"  # the array with each step's time, in seconds
 
-Videos = dict[str, dict[int, FileInfo]]  # by the camera's key and the episode's position
+Videos = dict[str, dict[int, FileInfo]]  # by the camera's key, and then by the episode's position in the buffer
 
 
-def find_videos(files: Sequence[FileInfo], folder: str) -> Videos:
-    """`folder` is the prefix of the one that holds `videos`."""
-    found: Videos = defaultdict(dict)
-    endings = "|".join(map(re.escape, VIDEO_FILES))
-    pattern = re.compile(re.escape(folder) + rf"videos/(\d{{1,9}})/([^/]+)(?:{endings})", re.IGNORECASE)
+def find_videos(files: Sequence[FileInfo], prefix: str) -> Videos:
+    """Pick out the files that are named `prefix` + "videos/<episode>/<camera>.mp4", or with another video suffix."""
+    suffixes = "|".join(map(re.escape, VIDEO_SUFFIXES))
+    below_prefix = rf"videos/(?P<episode>\d{{1,9}})/(?P<camera>[^/]+)(?:{suffixes})"
+    pattern = re.compile(re.escape(prefix) + below_prefix, re.IGNORECASE)
+    videos: Videos = defaultdict(dict)
     for file in files:
-        if match := pattern.fullmatch(file.path):
-            found[f"videos/{match[2]}"][int(match[1])] = file
-    return dict(sorted(found.items(), key=lambda item: (len(item[0]), item[0])))
+        match = pattern.fullmatch(file.path)
+        if match:
+            videos[f"videos/{match['camera']}"][int(match["episode"])] = file
+    keys = sorted(videos, key=lambda key: (len(key), key))  # so that camera 2 comes before camera 10
+    return {key: videos[key] for key in keys}
 
 
-def beside(folder: str) -> list[FileInfo]:
-    """The videos in the folder that holds a source. One who may read the source need not be let in there."""
-    if folder.startswith("hf://") or folder.endswith(":/"):
+def all_files(videos: Videos) -> list[FileInfo]:
+    return [file for by_position in videos.values() for file in by_position.values()]
+
+
+def list_videos_in(folder: str) -> list[FileInfo]:
+    """List the recording's videos in `folder`, which is the path or URL of the folder that holds the source.
+
+    A user who may read the source is not always allowed to list that folder, so a failure counts as no videos.
+    """
+    is_above_a_bucket = folder.endswith(":/")
+    if folder.startswith("hf://") or is_above_a_bucket:
         return []
     try:
-        found = find_videos(list(open_storage(folder or "/").list("videos")), "")
+        files = list(open_storage(folder or "/").list("videos"))
     except StorageError:
         return []
-    return [file for own in found.values() for file in own.values()]
+    return all_files(find_videos(files, prefix=""))
 
 
-def not_among(files: Sequence[FileInfo], arrays: Collection[str]) -> list[FileInfo]:
-    """Without the cameras that a buffer has as arrays, as Diffusion Policy's cache of a recording does."""
-    found = find_videos(files, "")
-    return [file for key, own in found.items() if video_camera(key).name not in arrays for file in own.values()]
+def without_cameras(files: Sequence[FileInfo], camera_names: Collection[str]) -> list[FileInfo]:
+    """Leave out the videos of these cameras. Diffusion Policy's cache of a recording already has them as arrays."""
+    videos = find_videos(files, prefix="")
+    return all_files({key: videos[key] for key in videos if video_camera(key).name not in camera_names})
 
 
 def video_camera(key: str) -> CameraInfo:
-    """Named as Diffusion Policy's own conversion names it."""
+    """Describe a video camera. As in Diffusion Policy's own conversion, "videos/0" is named "camera_0"."""
     stem = key.removeprefix("videos/")
     return named_camera(key, f"camera_{stem}" if stem.isdigit() else stem)
 
 
-def rate_of(seconds: Array) -> float | None:
-    """Steps a second, from some timestamps."""
+def estimate_fps(seconds: Array) -> float | None:
+    """Steps per second, to four digits, from consecutive timestamps. None if their spacing is not plausible."""
     step = float(np.median(np.diff(seconds))) if len(seconds) > 1 else 0.0
     return float(f"{1 / step:.4g}") if 1e-4 < step < 10 else None
 
 
-def clip(file: FileInfo, length: int, stamps: Array | None, fps: float | None, options: SourceOptions) -> Clip:
-    """The recorder starts a video with the episode's first step, and lets it run on for a moment after the last."""
+def make_clip(file: FileInfo, length: int, stamps: Array | None, fps: float | None, options: SourceOptions) -> Clip:
+    """Describe an episode's video, for pairing its frames with the steps.
+
+    Args:
+        file: The video, which is wholly this episode's.
+        length: The episode's number of steps.
+        stamps: Each step's time in seconds, if the buffer has timestamps.
+        fps: Steps per second.
+        options: The build's flags.
+
+    Raises:
+        SourceError: If `fps` is unknown.
+    """
     if not fps:
         raise SourceError(f"No data/{TIMESTAMP} in seconds says which frames of the videos the steps have. Pass --fps.")
     times = None if stamps is None else irregular_times(stamps - stamps[0], fps)
-    packed = None if times is None else times.tobytes()
-    return Clip(file, 0.0, None, length, fps, packed, options.spare_frames or "end")
+    return Clip(
+        file=file,
+        start=0.0,
+        end=None,
+        length=length,
+        fps=fps,
+        stamps=None if times is None else times.tobytes(),
+        # The recorder starts a video with the episode's first step, and lets it run on for a moment after the last.
+        spare_at=options.spare_frames or "end",
+    )

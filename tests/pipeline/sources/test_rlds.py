@@ -147,7 +147,7 @@ def test_compressed_tensors_of_unknown_shape():
 def test_depth_is_recognized_and_refused_as_a_camera(name, store):
     field, examples = parsed(name)
     for example, _ in examples:
-        assert {example.picture(field, step)[:4] for step in range(example.count(field))} == {b"\x89PNG"}
+        assert {example.image_file(field, step)[:4] for step in range(example.count_steps(field))} == {b"\x89PNG"}
     with pytest.raises(ConfigError, match=r"wider than 8 bits.*--depth"):
         build(ENCODINGS / f"enc_{name}", store, action="length", cameras="x")
 
