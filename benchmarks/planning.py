@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.datasets import G1, WORK, write_parquet
 from benchmarks.measure import Result, in_turns
-from roboshard.pipeline.joining import join
+from roboshard.pipeline.concatenate import concatenate_versions
 from roboshard.store import load_version
 from roboshard.store.marks import Marks
 from testkit import consoles
@@ -131,7 +131,7 @@ def nightly():
 
     def tables():
         start = time.perf_counter()
-        join(load_version(base), alone)
+        concatenate_versions(load_version(base), alone)
         return time.perf_counter() - start
 
     ours, building, rewriting = in_turns(5, append, by_itself, tables)

@@ -1,4 +1,4 @@
-"""Writes stores from robot datasets."""
+"""The pipeline, which turns robot datasets into versions in a store. Start at build.py, and then read stages.py."""
 
 from roboshard.pipeline.build import build
 from roboshard.pipeline.from_config import build_datasets

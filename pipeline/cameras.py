@@ -1,4 +1,9 @@
-"""Which of a source's cameras a build takes, as colour or as depth, and what they are called in a store."""
+"""Choosing which of a source's cameras a build stores, as colour or as depth, and naming them.
+
+A camera has a key, by which its source knows it, such as `observation.images.Wrist`, and a name, which is the key
+without the format's prefix. In a store it has a stored name, such as `wrist`, which is safe as part of a file name.
+A camera is "wide" if it has one channel of more than 8 bits: it can then be stored as depth, and not as colour.
+"""
 
 import hashlib
 import re
@@ -10,7 +15,8 @@ from roboshard.errors import ConfigError, SourceError, suggest
 from roboshard.pipeline.recipe import Names, Recipe
 from roboshard.pipeline.sources import CameraInfo, Description
 
-MAX_CAMERA_NAME = 40  # with the key, it must fit a tar header's 100 characters
+MAX_CAMERA_NAME = 40  # together with a sample's key, it must fit the 100 characters of a tar header
+_HASH_DIGITS = 8
 
 
 def _plain_name(camera: CameraInfo) -> str:
@@ -18,64 +24,107 @@ def _plain_name(camera: CameraInfo) -> str:
 
 
 def _hashed_name(camera: CameraInfo) -> str:
-    stem = "_".join(re.findall(r"[a-z0-9]+", camera.name.lower()))[-(MAX_CAMERA_NAME - 9) :].lstrip("_")
-    return f"{stem or 'camera'}_{hashlib.sha256(ascii(camera.key).encode()).hexdigest()[:8]}"
+    """Return the end of the camera's name and a hash of its key, in at most MAX_CAMERA_NAME characters."""
+    suffix = "_" + hashlib.sha256(ascii(camera.key).encode()).hexdigest()[:_HASH_DIGITS]
+    words = re.findall(r"[a-z0-9]+", camera.name.lower())
+    room = MAX_CAMERA_NAME - len(suffix)
+    stem = "_".join(words)[-room:].lstrip("_")
+    return (stem or "camera") + suffix
 
 
 def is_called(camera: CameraInfo, name: str) -> bool:
+    """Return whether `name` is the camera's key, its name, or a name that it could have in a store."""
     return name in (camera.key, camera.name, _plain_name(camera), _hashed_name(camera))
 
 
-def renamed(source: Description, renames: Mapping[str, str]) -> Description:
-    """With the new names of --rename-camera. A camera keeps its key, by which the source knows it."""
-    cameras = tuple(
-        replace(camera, name=next((new for old, new in renames.items() if is_called(camera, old)), camera.name))
-        for camera in source.cameras
-    )
-    for before, camera in zip(source.cameras, cameras, strict=True):
-        namesakes = [other.key for other in cameras if (other.name, other.is_wide) == (camera.name, camera.is_wide)]
-        if camera.name != before.name and len(namesakes) > 1:
-            raise ConfigError(f"--rename-camera would give {' and '.join(namesakes)} one name, {camera.name!r}.")
-    return replace(source, cameras=cameras)
+def rename_cameras(description: Description, renames: Mapping[str, str]) -> Description:
+    """Apply --rename-camera to a source's description. Each camera keeps its key.
+
+    Args:
+        description: What the source has.
+        renames: New names by old ones. An old name that no camera has is ignored.
+
+    Raises:
+        ConfigError: Two cameras of the same kind would have one name.
+    """
+    cameras = []
+    for camera in description.cameras:
+        new_names = [new for old, new in renames.items() if is_called(camera, old)]
+        cameras.append(replace(camera, name=new_names[0]) if new_names else camera)
+    for before, camera in zip(description.cameras, cameras, strict=True):
+        if camera.name == before.name:
+            continue
+        keys = [other.key for other in cameras if other.name == camera.name and other.is_wide == camera.is_wide]
+        if len(keys) > 1:
+            raise ConfigError(f"--rename-camera would give {' and '.join(keys)} one name, {camera.name!r}.")
+    return replace(description, cameras=tuple(cameras))
 
 
-def short_names(chosen: Sequence[CameraInfo], source: Description) -> dict[str, str]:
-    """Each camera's key, by its name in a store. A name that is too long, empty or another's gets a hash of its key."""
-    among_chosen = Counter(map(_plain_name, chosen))
-    among_all = Counter(map(_plain_name, source.cameras))
-    names = {}
+def short_names(chosen: Sequence[CameraInfo], description: Description) -> dict[str, str]:
+    """Give each chosen camera its stored name. One that would be too long, empty or ambiguous ends in a hash.
+
+    Args:
+        chosen: The cameras to store, in order.
+        description: What the source has, including the cameras that are not chosen.
+
+    Returns:
+        Each camera's key by its stored name, in the order of `chosen`.
+
+    Raises:
+        ConfigError: A camera is chosen twice.
+    """
+    count_among_chosen = Counter(map(_plain_name, chosen))
+    count_among_all = Counter(map(_plain_name, description.cameras))
+    keys = {}
     for camera in chosen:
         name = _plain_name(camera)
-        # Letters that became underscores are all that tells some cameras apart, whichever of them are built.
-        namesakes = among_chosen[name] if camera.name.isascii() else among_all[name]
-        is_fit = namesakes == 1 and name.strip("_") and len(name) <= MAX_CAMERA_NAME
-        names[name if is_fit else _hashed_name(camera)] = camera.key
-    if len(names) < len(chosen):
+        # Letters beyond ASCII become underscores, so different cameras can get one plain name. Such a name is compared
+        # with all the source's cameras, so that it stands for the same camera whichever of them are built.
+        counts = count_among_chosen if camera.name.isascii() else count_among_all
+        if counts[name] != 1 or not name.strip("_") or len(name) > MAX_CAMERA_NAME:
+            name = _hashed_name(camera)
+        keys[name] = camera.key
+    if len(keys) < len(chosen):
         raise ConfigError(f"A camera is named twice in {', '.join(camera.key for camera in chosen)}.")
-    return names
+    return keys
 
 
-def colour_cameras(wanted: Names | None, source: Description, allow_missing: bool) -> list[CameraInfo]:
-    """Those that are named, or else every one that has colour pictures."""
-    if wanted is None:
-        return _usable(source)
-    chosen = [_find(name, source, allow_missing, is_wide=False) for name in wanted]
+def choose_colour_cameras(names: Names | None, description: Description, allow_missing: bool) -> list[CameraInfo]:
+    """Return the cameras to store as RGB pictures.
+
+    Args:
+        names: The cameras' names or keys, in order. None takes every colour camera that has files.
+        description: What the source has.
+        allow_missing: Whether a named camera may have no files.
+
+    Raises:
+        ConfigError: A name is unknown or ambiguous, or names a depth camera.
+        SourceError: A camera cannot be read, or the source does not make clear which cameras are meant.
+    """
+    if names is None:
+        return _default_cameras(description)
+    chosen = [_find_camera(name, description, allow_missing, prefer_wide=False) for name in names]
     for camera in chosen:
         if camera.is_wide:
-            found = f"The camera {camera.key} {camera.doubt or 'holds depth'}, which cannot be stored as RGB"
-            raise ConfigError(f"{found}. Leave it out, or name it in --depth.")
+            problem = f"The camera {camera.key} {camera.doubt or 'holds depth'}, which cannot be stored as RGB"
+            raise ConfigError(f"{problem}. Leave it out, or name it in --depth.")
     return chosen
 
 
-def depth_cameras(recipe: Recipe, source: Description) -> list[CameraInfo]:
-    chosen = [_find(name, source, recipe.allow_missing_video, is_wide=True) for name in recipe.depth]
+def choose_depth_cameras(recipe: Recipe, description: Description) -> list[CameraInfo]:
+    """Return the cameras that --depth names.
+
+    Raises:
+        ConfigError: One of them holds no depth, its unit is unknown, or --depth-unit contradicts the source.
+    """
+    chosen = [_find_camera(name, description, recipe.allow_missing_video, prefer_wide=True) for name in recipe.depth]
     for camera in chosen:
         if not camera.is_wide:
             raise ConfigError(f"--depth needs one channel of more than 8 bits, and {camera.key} has not that.")
         if not (camera.depth_unit or recipe.depth_unit):
             raise ConfigError(f"Nothing says in which unit {camera.key} is. Pass --depth-unit m, cm or mm.")
-    stated = [camera.depth_unit for camera in chosen]
-    if recipe.depth_unit and None not in stated and recipe.depth_unit not in stated:
+    source_units = [camera.depth_unit for camera in chosen]
+    if recipe.depth_unit and None not in source_units and recipe.depth_unit not in source_units:
         raise ConfigError(f"The dataset gives its own unit for {chosen[0].key}, and another. Leave out --depth-unit.")
     return chosen
 
@@ -85,29 +134,36 @@ def _check_readable(camera: CameraInfo) -> None:
         raise SourceError(f"{camera.problem}. To build without {camera.key}, name the others in --cameras, or none.")
 
 
-def _usable(source: Description) -> list[CameraInfo]:
-    colour = [camera for camera in source.cameras if camera.is_colour]
-    for camera in colour:
+def _default_cameras(description: Description) -> list[CameraInfo]:
+    cameras = [camera for camera in description.cameras if camera.is_colour]
+    for camera in cameras:
         _check_readable(camera)
-    for camera in colour:
+    for camera in cameras:
         if camera.is_undeclared and camera.has_files:
-            found = f"The camera {camera.key} has pictures, and the dataset's metadata does not declare it"
-            raise SourceError(f"{found}. Say which are meant with --cameras: {', '.join(c.name for c in colour)}.")
-    if colour and not any(camera.has_files for camera in colour):
-        found = f"None of the declared cameras has a file: {', '.join(camera.key for camera in colour)}"
-        raise SourceError(f"{found}. Download the videos, or pass --cameras none for the numbers alone.")
-    return [camera for camera in colour if camera.has_files]
+            problem = f"The camera {camera.key} has pictures, and the dataset's metadata does not declare it"
+            choices = ", ".join(choice.name for choice in cameras)
+            raise SourceError(f"{problem}. Say which are meant with --cameras: {choices}.")
+    with_files = [camera for camera in cameras if camera.has_files]
+    if cameras and not with_files:
+        problem = f"None of the declared cameras has a file: {', '.join(camera.key for camera in cameras)}"
+        raise SourceError(f"{problem}. Download the videos, or pass --cameras none for the numbers alone.")
+    return with_files
 
 
-def _find(name: str, source: Description, allow_missing: bool, is_wide: bool) -> CameraInfo:
-    matches = [camera for camera in source.cameras if name == camera.key]
-    matches = matches or [camera for camera in source.cameras if is_called(camera, name)]
-    matches = [camera for camera in matches if camera.is_wide == is_wide] or matches
+def _find_camera(name: str, description: Description, allow_missing: bool, prefer_wide: bool) -> CameraInfo:
+    """Find a camera by its key, or else by a name. `prefer_wide` decides between colour and depth of one name."""
+    matches = [camera for camera in description.cameras if camera.key == name]
     if not matches:
-        raise ConfigError(f"The dataset has no camera {name!r}. {suggest(name, (c.name for c in source.cameras))}")
+        matches = [camera for camera in description.cameras if is_called(camera, name)]
+    if not matches:
+        known_names = [camera.name for camera in description.cameras]
+        raise ConfigError(f"The dataset has no camera {name!r}. {suggest(name, known_names)}")
+    preferred = [camera for camera in matches if camera.is_wide == prefer_wide]
+    matches = preferred or matches
     if len(matches) > 1:
         raise ConfigError(f"{name!r} could be {' or '.join(camera.key for camera in matches)}. Give the whole key.")
-    _check_readable(matches[0])
-    if not matches[0].has_files and not allow_missing:
-        raise SourceError(f"The camera {matches[0].key} is declared but has no files. Download them or leave it out.")
-    return matches[0]
+    camera = matches[0]
+    _check_readable(camera)
+    if not camera.has_files and not allow_missing:
+        raise SourceError(f"The camera {camera.key} is declared but has no files. Download them or leave it out.")
+    return camera

@@ -1,4 +1,4 @@
-"""What every stage of a build works with, for one of its sources."""
+"""The record that a build passes from stage to stage for each of its sources."""
 
 from dataclasses import dataclass
 
@@ -15,24 +15,43 @@ from roboshard.store.storage import Storage
 
 @dataclass(frozen=True)
 class Context:
+    """One open source, what is taken from it, and the resources that all the build's sources share.
+
+    Attributes:
+        source: The dataset, or the earlier version, that is read.
+        description: The cameras and columns that the source has.
+        recipe: The build's settings.
+        schema: The cameras and columns that the build takes from this source.
+        executor: Runs tasks, in this process, in a pool of workers or on Ray.
+        spool: The temporary file that holds the episodes' numbers between the stages.
+        progress: Whether to show progress, or a function that receives it.
+        scan_cache: The store that keeps the bytes which are read from a remote source while its numbers are checked,
+            so that a rerun need not fetch them again. With None they are not kept.
+        never_skim: The numbers of the episodes that must be read whole. The others may be skimmed, which means
+            fetching their numbers without the pictures that lie between them. With None, none is skimmed.
+    """
+
     source: Source
-    description: Description  # what the source has
-    recipe: Recipe  # what was asked for
-    schema: Schema  # what is therefore taken
+    description: Description
+    recipe: Recipe
+    schema: Schema
     executor: Executor
-    spool: Spool  # holds the episodes' numbers between the stages
+    spool: Spool
     progress: Reporting
-    saved_in: Storage | None = None  # the store that keeps what the first pass reads of a remote source
-    read_whole: frozenset[int] | None = None  # the episodes that it must not skim; None for all
+    scan_cache: Storage | None = None
+    never_skim: frozenset[int] | None = None
 
     @property
     def location(self) -> str:
-        """The source's, which for a version is STORE@ID."""
-        return str(self.source.version) if isinstance(self.source, StoredSource) else self.source.storage.location
-
-    def may_skim(self, episode: int) -> bool:
-        return self.read_whole is not None and episode not in self.read_whole
+        """The source's folder or URL, or STORE@ID if the source is a version."""
+        if isinstance(self.source, StoredSource):
+            return str(self.source.version)
+        return self.source.storage.location
 
     @property
     def inventory(self) -> tuple[Item, ...]:
+        """Everything in the source, with what the build uses it for or why it is left out."""
         return take_inventory(self.description, self.schema, self.recipe)
+
+    def may_skim(self, episode: int) -> bool:
+        return self.never_skim is not None and episode not in self.never_skim

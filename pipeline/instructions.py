@@ -1,4 +1,12 @@
-"""Whether a source's default instruction can be trusted, and what to take where it cannot."""
+"""Checking that a source's default instruction column holds real instructions, and finding a better one if not.
+
+Many datasets have a placeholder ("none") or a code name ("pick_cube") in the usual column, and the real sentence in
+another. When neither a flag nor a preset names the column, the build takes the other column if it is the one clear
+candidate. Otherwise it stops, and lists the choices.
+
+Some formats also list an episode's tasks in its metadata. An episode is "conflicting" if none of those listed tasks
+appears in its steps.
+"""
 
 import contextlib
 import logging
@@ -11,16 +19,19 @@ from roboshard.pipeline.context import Context
 from roboshard.pipeline.sources import BadEpisode, Description, Episode, Source
 from roboshard.pipeline.sources.cameras import words
 
-Texts = tuple[str, ...]  # an episode's distinct instructions
+Texts = tuple[str, ...]  # the distinct instructions of one episode
 
-_SURVEYED = 32  # episodes
+_MAX_SAMPLED_EPISODES = 32  # in which the other columns are read
+_MAX_EXAMPLE_LENGTH = 80  # characters of an instruction in a message
 _PLACEHOLDERS = {"", "none", "null", "nan", "n/a", "unknown", "default", "dummy", "task", "todo", "valid"}
-_SURE = {"instruction", "instructions", "prompt"}
-_LIKELY = _SURE | {
+
+# Words in a column's name that show whether it holds instructions: surely, probably, or probably not.
+_SURE_WORDS = {"instruction", "instructions", "prompt"}
+_LIKELY_WORDS = _SURE_WORDS | {
     *("lang", "language", "task", "tasks", "remark", "remarks", "description", "annotation", "annotations"),
     *("text", "caption", "goal", "command"),
 }
-_UNLIKELY = {
+_UNLIKELY_WORDS = {
     *("path", "file", "folderpath", "id", "uid", "date", "time", "version", "type", "mode", "category", "family"),
     *("building", "location", "scene", "robot", "env", "model", "bddl", "collector", "operator", "author"),
     *("annotator", "status", "quality", "validity", "subtask", "persistent", "events"),
@@ -29,145 +40,214 @@ _UNLIKELY = {
 _log = logging.getLogger("roboshard")
 
 
+def conflicts_with(texts: Texts, listed_tasks: Texts) -> bool:
+    """Return whether some tasks are listed for an episode, and the texts of its steps include none of them.
+
+    Letter case and punctuation make no difference. A listed task that is a placeholder or a number does not count.
+    """
+    if not listed_tasks or texts[0] in listed_tasks:
+        return False
+    tasks = {_normalize(task) for task in listed_tasks if not _is_blank(task) and not task.strip().isdigit()}
+    return bool(tasks) and tasks.isdisjoint(map(_normalize, texts))
+
+
+def find_better_instruction(
+    context: Context,
+    episodes: Mapping[int, Episode],
+    default_texts: Mapping[int, Texts],
+    conflicting: Mapping[int, Texts],
+) -> str | None:
+    """Decide whether another column should replace the source's default instruction.
+
+    Args:
+        context: The source, whose schema takes the default column.
+        episodes: The source's episodes, by number.
+        default_texts: What the default column holds in each good episode.
+        conflicting: The listed tasks of each conflicting episode.
+
+    Returns:
+        The other column's name, as --instruction takes it, or None to keep the default.
+
+    Raises:
+        SourceError: Only the user can tell which column is meant.
+    """
+    without_real_text = [number for number, texts in default_texts.items() if not any(map(_is_real, texts))]
+    blank = {number for number in without_real_text if all(map(_is_blank, default_texts[number]))}
+    # Many datasets have some episodes that nobody annotated, so blanks are suspect only if most episodes are blank.
+    suspects = without_real_text
+    if len(blank) <= len(default_texts) / 2:
+        suspects = [number for number in without_real_text if number not in blank or number in conflicting]
+
+    # Where the steps have real text and the metadata lists other tasks, either could be right.
+    conflicting_with_real_text = conflicting.keys() - set(suspects)
+    if conflicting_with_real_text:
+        raise _conflict_error(context, min(conflicting_with_real_text), default_texts, conflicting)
+    if not suspects:
+        return None
+
+    stride = len(suspects) // _MAX_SAMPLED_EPISODES + 1
+    examples = _find_columns_with_real_text(context, [episodes[number] for number in suspects[::stride]])
+    if not examples:
+        if conflicting:
+            raise _conflict_error(context, min(conflicting), default_texts, conflicting)
+        return None
+
+    first_suspect = suspects[0]
+    flaw = "blank" if first_suspect in blank else "a code name"
+    problem = f"The instruction is {flaw} in {len(suspects):,} episode(s)"
+    name = next(iter(examples))
+    if len(examples) > 1 or not _is_named_like_an_instruction(name):
+        default = context.description.instruction
+        if default:
+            examples[default] = default_texts[first_suspect][0]
+        raise _choice_error(context, f"{problem}, and there is other text", examples)
+    example = examples[name][:_MAX_EXAMPLE_LENGTH]
+    _log.warning(
+        "%s, so %s is taken: %r. --instruction chooses.", problem, name, example, extra={"kind": "instruction"}
+    )
+    return name
+
+
+def check_replacement(
+    context: Context, name: str, default_texts: Mapping[int, Texts], new_texts: Mapping[int, Texts]
+) -> None:
+    """Raise SourceError if replacing the default column made an episode bad, or took its real instruction away.
+
+    Args:
+        context: The source, whose schema takes the default column.
+        name: The column that replaced the default.
+        default_texts: What the default column holds in each episode that is good with it.
+        new_texts: What the new column holds in each episode that is good with it.
+    """
+    for number, old_texts in default_texts.items():
+        real_texts = tuple(filter(_is_real, old_texts))
+        if number in new_texts and not conflicts_with(new_texts[number], real_texts):
+            continue
+        examples = {name: new_texts[number][0] if number in new_texts else ""}
+        default = context.description.instruction
+        if default:
+            examples[default] = old_texts[0]
+        problem = f"{name} suits some episodes better than the default, but not episode {number}"
+        raise _choice_error(context, problem, examples)
+
+
+def _normalize(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.casefold()))
+
+
 def _is_blank(text: str) -> bool:
     return text.strip().lower() in _PLACEHOLDERS
 
 
 def _is_code_name(text: str) -> bool:
-    """Such as pick_cube, TidySplitA or task3."""
-    return bool(re.fullmatch(r"[!-~]+", text.strip()) and re.search(r"[_\d/]|\w[.-]\w|[a-z][A-Z]", text))
+    """Return whether a text is an identifier, such as pick_cube, TidySplitA or task3."""
+    is_one_ascii_word = re.fullmatch(r"[!-~]+", text.strip())
+    has_digit_separator_or_camel_case = re.search(r"[_\d/]|\w[.-]\w|[a-z][A-Z]", text)
+    return bool(is_one_ascii_word and has_digit_separator_or_camel_case)
 
 
 def _is_real(text: str) -> bool:
+    """Return whether a text could be an instruction: it is no placeholder, code name, JSON, XML or path."""
     return not (_is_blank(text) or _is_code_name(text) or text.lstrip().startswith(("{", "[", "<?", "/")))
 
 
-def _noun(name: str) -> str:
-    """What a column's name says that it is: a task in `coarse_task_index`, and a space in `command_space`."""
+def _head_noun(name: str) -> str:
+    """Return the word that says what a column is: "task" for `coarse_task_index`, and "space" for `command_space`."""
     return next((word for word in reversed(words(name)) if word != "index"), "")
 
 
-def _is_likely(name: str) -> bool:
-    return not _LIKELY.isdisjoint(words(name))
+def _has_likely_word(name: str) -> bool:
+    return not _LIKELY_WORDS.isdisjoint(words(name))
 
 
-def _is_named_for_it(name: str) -> bool:
-    """A description may be the dataset's, unless its name says more."""
-    return _noun(name) in _LIKELY and _is_likely(name.lower().replace("description", ""))
+def _is_named_like_an_instruction(name: str) -> bool:
+    """A bare `description` may describe the whole dataset, so it needs another word, as in `task_description`."""
+    return _head_noun(name) in _LIKELY_WORDS and _has_likely_word(name.lower().replace("description", ""))
 
 
-def disagrees(texts: Texts, listed: Texts) -> bool:
-    """Whether an episode's record lists tasks, and its steps have none of them."""
-    if not listed or texts[0] in listed:
-        return False
-
-    def keys(each: Texts) -> set[str]:
-        return {" ".join(re.findall(r"\w+", text.casefold())) for text in each}
-
-    stated = tuple(text for text in listed if not _is_blank(text) and not text.strip().isdigit())
-    return bool(stated) and keys(texts).isdisjoint(keys(stated))
-
-
-def _candidates(source: Description) -> dict[str, str]:
-    """What else could be the instruction, by its name. Each with the column to read."""
-    named = {name: name for name, column in source.columns.items() if column.is_text}
-    named |= {name: column for name, column in source.instructions.items() if name in named or _is_likely(name)}
-    first_names = {column: name for name, column in reversed(named.items()) if _UNLIKELY.isdisjoint(words(name))}
-    return {name: column for column, name in reversed(first_names.items()) if column != source.instruction}
+def _candidate_columns(description: Description) -> dict[str, str]:
+    """List the other columns that could hold the instruction, by the name that --instruction takes for each."""
+    columns = {name: name for name, column in description.columns.items() if column.is_text}
+    for name, column in description.instructions.items():
+        if name in columns or _has_likely_word(name):
+            columns[name] = column
+    # A column can have several names. Going backwards leaves it with the first of them.
+    name_of_column = {}
+    for name, column in reversed(columns.items()):
+        if _UNLIKELY_WORDS.isdisjoint(words(name)) and column != description.instruction:
+            name_of_column[column] = name
+    return {name: column for column, name in reversed(name_of_column.items())}
 
 
 @dataclass(frozen=True)
-class SurveyTask:
+class _ReadTextsTask:
     source: Source
     column: str
     episodes: list[Episode]
 
 
-def _survey(task: SurveyTask) -> list[Texts]:
-    found: list[Texts] = []
+def _read_texts(task: _ReadTextsTask) -> list[Texts]:
+    """Read one column's distinct texts in each episode. An episode that cannot be read has none."""
+    texts_by_episode: list[Texts] = []
     with contextlib.closing(task.source):
         for episode in task.episodes:
             try:
-                said = task.source.read(episode, [task.column]).columns[task.column].tolist()
+                values = task.source.read(episode, [task.column]).columns[task.column].tolist()
             except BadEpisode:
-                said = []
-            found.append(tuple(dict.fromkeys(text for text in said if isinstance(text, str))))
-    return found
+                values = []
+            texts_by_episode.append(tuple(dict.fromkeys(value for value in values if isinstance(value, str))))
+    return texts_by_episode
 
 
-def _real_texts(context: Context, episodes: list[Episode]) -> dict[str, list[Texts]]:
-    """The candidates that have real text in most of these episodes. Of those that say the same, the first."""
-    candidates = _candidates(context.description)
-    tasks = (SurveyTask(context.source, column, episodes) for column in candidates.values())
-    surveyed = dict(context.executor.run(_survey, tasks))
-    found: dict[str, list[Texts]] = {}
-    for place, name in enumerate(candidates):
-        least_words = 1 if _noun(name) in _SURE else 2 if _is_likely(name) else 3
-        real = [[text for text in texts if _is_real(text)] for texts in surveyed[place]]
-        count = sum(any(len(text.split()) >= least_words or not text.isascii() for text in own) for own in real)
-        if 2 * count > len(episodes) and surveyed[place] not in found.values():
-            found[name] = surveyed[place]
-    return found
+def _min_words(name: str) -> int:
+    """The less a column's name suggests an instruction, the more words its text needs to be taken for one."""
+    if _head_noun(name) in _SURE_WORDS:
+        return 1
+    if _has_likely_word(name):
+        return 2
+    return 3
 
 
-def _refusal(context: Context, found: str, choices: Mapping[str, str]) -> SourceError:
-    lines = [f"  --instruction {name}: {example[:80]!r}" for name, example in choices.items()]
-    lines += [] if context.description.instruction else ["  --instruction none"]
-    return SourceError("\n".join((f"{found}. Say which is the instruction:", *lines)))
+def _find_columns_with_real_text(context: Context, episodes: list[Episode]) -> dict[str, str]:
+    """Return an example text, by name, of each other column that has a real instruction in most of these episodes.
 
-
-def better_instruction(
-    context: Context, episodes: Mapping[int, Episode], said: Mapping[int, Texts], disputed: Mapping[int, Texts]
-) -> str | None:
-    """The name of what to take in place of the default, or None to keep that. Raises if only the user can tell.
-
-    Args:
-        context: Of a build that takes the default.
-        episodes: By number.
-        said: The default's texts in each good episode.
-        disputed: The tasks that the records list, for the episodes whose steps have none of them.
+    Of several columns that hold the same texts, only the first is returned.
     """
-    default = context.description.instruction
-    lacking = [number for number, texts in said.items() if not any(map(_is_real, texts))]
-    blank = {number for number in lacking if all(map(_is_blank, said[number]))}
-    if 2 * len(blank) <= len(said):  # many datasets have some episodes that nobody annotated
-        lacking = [number for number in lacking if number not in blank or number in disputed]
-    real_disputes = disputed.keys() - set(lacking)
-    if not lacking and not disputed:
-        return None
-
-    suspects = sorted(real_disputes) or lacking
-    sampled = suspects[:: len(suspects) // _SURVEYED + 1]
-    found = {} if real_disputes else _real_texts(context, [episodes[number] for number in sampled])
-    choices = {name: next(text for own in texts for text in own if _is_real(text)) for name, texts in found.items()}
-    first = sampled[0]
-    keeping = {default: said[first][0]} if default else {}
-    if real_disputes or (disputed and not found):
-        first = min(real_disputes or disputed)
-        problem = f"In {len(disputed):,} episode(s), such as {first}, the steps have no task that the record lists"
-        raise _refusal(context, problem, {"tasks": disputed[first][0], str(default): said[first][0]})
-    if not found:
-        return None
-    problem = f"The instruction is {'blank' if first in blank else 'a code name'} in {len(lacking):,} episode(s)"
-    if len(found) > 1 or not _is_named_for_it(name := next(iter(found))):
-        raise _refusal(context, f"{problem}, and there is other text", choices | keeping)
-    _log.warning(
-        "%s, so %s is taken: %r. --instruction chooses.",
-        problem,
-        name,
-        choices[name][:80],
-        extra={"kind": "instruction"},
-    )
-    return name
+    candidates = _candidate_columns(context.description)
+    tasks = (_ReadTextsTask(context.source, column, episodes) for column in candidates.values())
+    results = dict(context.executor.run(_read_texts, tasks))
+    examples = {}
+    accepted: list[list[Texts]] = []
+    for position, name in enumerate(candidates):
+        texts_by_episode = results[position]
+        min_words = _min_words(name)
+        all_real_texts = []
+        episodes_with_sentence = 0
+        for texts in texts_by_episode:
+            real_texts = list(filter(_is_real, texts))
+            all_real_texts += real_texts
+            # Words are not counted beyond ASCII, since languages such as Chinese have no spaces.
+            if any(len(text.split()) >= min_words or not text.isascii() for text in real_texts):
+                episodes_with_sentence += 1
+        if episodes_with_sentence > len(episodes) / 2 and texts_by_episode not in accepted:
+            accepted.append(texts_by_episode)
+            examples[name] = all_real_texts[0]
+    return examples
 
 
-def check_replacement(context: Context, name: str, before: Mapping[int, Texts], after: Mapping[int, Texts]) -> None:
-    """What was taken in place of the default must not cost an episode its own instruction."""
-    for number in before:
-        real = [text for text in before[number] if _is_real(text)]
-        if number not in after or (real and disagrees(after[number], tuple(real))):
-            default = context.description.instruction
-            choices = {name: next(iter(after.get(number, ())), "")} | ({default: before[number][0]} if default else {})
-            raise _refusal(
-                context, f"{name} suits some episodes better than the default, but not episode {number}", choices
-            )
+def _conflict_error(
+    context: Context, episode: int, default_texts: Mapping[int, Texts], conflicting: Mapping[int, Texts]
+) -> SourceError:
+    problem = f"In {len(conflicting):,} episode(s), such as {episode}, the steps have no task that the record lists"
+    default = str(context.description.instruction)
+    return _choice_error(context, problem, {"tasks": conflicting[episode][0], default: default_texts[episode][0]})
+
+
+def _choice_error(context: Context, problem: str, examples: Mapping[str, str]) -> SourceError:
+    """Make the error that asks the user to choose. `examples` has a text from each column, by the column's name."""
+    lines = [f"{problem}. Say which is the instruction:"]
+    for name, example in examples.items():
+        lines.append(f"  --instruction {name}: {example[:_MAX_EXAMPLE_LENGTH]!r}")
+    if not context.description.instruction:
+        lines.append("  --instruction none")
+    return SourceError("\n".join(lines))

@@ -1,14 +1,30 @@
-"""What a build returns."""
+"""What `roboshard.build` returns: a `Built` for a published version, or an `Estimate` for a dry run."""
 
 from dataclasses import dataclass
 
 from roboshard.cli.progress import format_bytes, format_seconds
 from roboshard.pipeline.inventory import Item, table
 
+_LABEL_WIDTH = 10  # characters
+
 
 @dataclass(frozen=True)
 class Built:
-    """A published version. Its text is its reference, so it can be handed to a loader as it is."""
+    """A version that a build has published. `str(built)` is its reference, so a loader accepts it as it is.
+
+    After an append, the counts are those of the new episodes alone.
+
+    Attributes:
+        store: The store's folder or URL.
+        id: The version's id, which is the SHA-256 of its manifest.
+        episodes: The number of episodes that were built.
+        samples: The number of samples, one for each step of those episodes.
+        bytes: The size of their shards, including any latents and the shards that were reused.
+        shards_written: The number of shards that this run wrote.
+        shards_reused: The number of shards that an earlier run had already written.
+        skipped: The numbers of the bad episodes that were left out.
+        growth: The bytes by which the store grew: shards, tables, the manifest, and what is kept for a rerun.
+    """
 
     store: str
     id: str
@@ -17,11 +33,12 @@ class Built:
     bytes: int
     shards_written: int
     shards_reused: int
-    skipped: tuple[int, ...]  # bad episodes
-    growth: int = 0  # of the store, in bytes: shards, tables, the manifest and the work that is kept
+    skipped: tuple[int, ...]
+    growth: int = 0
 
     @property
     def ref(self) -> str:
+        """The version's reference, STORE@ID."""
         return f"{self.store}@{self.id}"
 
     def __str__(self) -> str:
@@ -30,28 +47,45 @@ class Built:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a build would write. Compressed sizes and the time come from a few decoded frames."""
+    """What a build would write, as a dry run finds it. `str(estimate)` is a report for people.
+
+    The counts and the raw size are exact. Compressed sizes and times are extrapolated from a few decoded frames.
+
+    Attributes:
+        episodes: The number of episodes.
+        samples: The number of samples, one for each step.
+        shards: The number of shards of pictures.
+        bytes: The total size of those shards with each codec, by the codec's name.
+        seconds: The time that the build would take on this machine. An upload is not counted.
+        workers: The number of workers that this time assumes.
+        layer_bytes: The size of the latents, or 0 without them.
+        inventory: Everything in the first source, with what the build uses it for or why it is left out.
+        write_seconds: The part of `seconds` that goes to writing to the disk.
+        layer_seconds: The part of `seconds` that goes to encoding latents.
+    """
 
     episodes: int
     samples: int
     shards: int
-    bytes: dict[str, int]  # by codec
+    bytes: dict[str, int]
     seconds: float
     workers: int
-    layer_bytes: int = 0  # of a latent layer
-    inventory: tuple[Item, ...] = ()  # all that the source has, and what becomes of it
-    write_seconds: float = 0.0  # the part of `seconds` that the disk takes; an upload is not counted
-    layer_seconds: float = 0.0  # the part that the VAE takes, at its speed on this machine
+    layer_bytes: int = 0
+    inventory: tuple[Item, ...] = ()
+    write_seconds: float = 0.0
+    layer_seconds: float = 0.0
 
     def __str__(self) -> str:
-        sizes = (
-            f"{codec:<10}{format_bytes(size)} ({format_bytes(size / max(self.samples, 1))} a sample)"
-            for codec, size in self.bytes.items()
+        rows = {"episodes": f"{self.episodes:,}", "samples": f"{self.samples:,}", "shards": f"{self.shards:,}"}
+        for codec, size in self.bytes.items():
+            sample_size = size / max(self.samples, 1)
+            rows[codec] = f"{format_bytes(size)} ({format_bytes(sample_size)} a sample)"
+        rows["time"] = (
+            f"about {format_seconds(max(self.seconds, 1))} with {self.workers} worker(s), "
+            f"of which writing takes {format_seconds(self.write_seconds)}"
         )
-        counts = (f"{name:<10}{getattr(self, name):,}" for name in ("episodes", "samples", "shards"))
-        time = f"{'time':<10}about {format_seconds(max(self.seconds, 1))} with {self.workers} worker(s)"
-        time += f", of which writing takes {format_seconds(self.write_seconds)}"
-        layer = (
-            f"{'latents':<10}{format_bytes(self.layer_bytes)}, encoded in {format_seconds(self.layer_seconds)} of that"
-        )
-        return "\n".join((*table(self.inventory), "", *counts, *sizes, time, *[layer] * bool(self.layer_bytes)))
+        if self.layer_bytes:
+            encoding_time = format_seconds(self.layer_seconds)
+            rows["latents"] = f"{format_bytes(self.layer_bytes)}, encoded in {encoding_time} of that"
+        lines = [label.ljust(_LABEL_WIDTH) + text for label, text in rows.items()]
+        return "\n".join([*table(self.inventory), "", *lines])

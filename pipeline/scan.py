@@ -1,4 +1,9 @@
-"""The first pass over one source: workers read and check its episodes' numbers, which are then parked in the spool."""
+"""The scan, which is a build's first pass over one source: it reads and checks every episode's numbers and text.
+
+This is the driver's side. It divides the episodes into tasks, which workers run with `scan_task.py`. It moves the
+arrays that come back into the spool, a temporary file, and then makes the checks that compare episodes with each other.
+No picture is decoded. A track is an array with one row for each step, such as the state or the action.
+"""
 
 import sys
 from collections import Counter, defaultdict
@@ -6,207 +11,318 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from roboshard.cli.progress import Progress
 from roboshard.pipeline import outliers
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.edits import Edit
-from roboshard.pipeline.faults import Ends, Faults
-from roboshard.pipeline.instructions import better_instruction, check_replacement
-from roboshard.pipeline.scan_task import Scanned, ScanTask, scan_episodes
+from roboshard.pipeline.faults import Faults, SpotCheck
+from roboshard.pipeline.instructions import Texts, check_replacement, find_better_instruction
+from roboshard.pipeline.scan_task import EpisodeData, ScanTask, run_scan_task
 from roboshard.pipeline.schema import instruction_column
 from roboshard.pipeline.sources import BadEpisode, Episode
 from roboshard.pipeline.spool import Parked, Spool
 from roboshard.store.identity import NO_SIGN, Identity, sign, text_sign
 from roboshard.store.storage import FileInfo
 
-_MOST_IN_A_TASK = 512  # episodes
+_TASKS_PER_WORKER = 4  # so that the workers finish at about the same time
+_MAX_EPISODES_PER_TASK = 512  # a task that has reached this many takes no further block
 
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """An episode whose numbers are good."""
+    """An episode whose numbers have passed the checks. Its arrays are in the spool.
+
+    Attributes:
+        source: The episode as its source lists it, with its number, uid, block and split.
+        length: The number of its steps.
+        first_frame: The frame number of its first step in the recording. It is above 0 if the start was cut.
+        tracks: Arrays (steps, width) by name. The track "instruction" is uint32 (steps,) of positions in `texts`.
+        column_widths: The name and the width of each column that went into a track.
+        texts: Its distinct instructions.
+        footage: Where each camera's pictures are, in the form that `Source.frames` takes.
+        files: The files that its columns were read from.
+        is_skimmed: Whether its pictures were skipped, and with them the checksum of its numbers.
+        source_index: The position of its source among the build's sources.
+        original: If it was edited or trimmed, its identity as it was recorded.
+    """
 
     source: Episode
     length: int
     first_frame: int
     tracks: dict[str, Parked]
-    widths: tuple[tuple[str, int], ...]
-    texts: tuple[str, ...]
+    column_widths: tuple[tuple[str, int], ...]
+    texts: Texts
     footage: tuple[Any, ...]
     files: tuple[FileInfo, ...]
     is_skimmed: bool
-    part: int = 0  # its source's position among the build's
-    original: Identity | None = None  # if it was edited, as it was recorded
-
-    def span(self, start: int | None, stop: int | None) -> tuple[int, int]:
-        """Which of its steps have these frame numbers."""
-        end = self.length if stop is None else stop - self.first_frame
-        return max((start or 0) - self.first_frame, 0), min(end, self.length)
-
-    def steps(self, start: int, stop: int) -> "Kept":
-        tracks = {name: parked.rows(start, stop) for name, parked in self.tracks.items()}
-        return replace(self, length=stop - start, first_frame=self.first_frame + start, tracks=tracks)
-
-    def identity(self, spool: Spool, columns: int = NO_SIGN) -> Identity:
-        """Without `columns`, it is never taken for an episode that was built from other columns."""
-        if self.original:
-            return self.original._replace(number=self.source.number, columns=columns)
-        action, state = (sign(spool.fetch(self.tracks[track])) for track in ("action", "state"))
-        return Identity(self.source.number, action, state, columns, text_sign(self.texts[0]), self.length)
+    source_index: int = 0
+    original: Identity | None = None
 
     @property
-    def ends(self) -> Ends:
-        return self.source.number, self.footage, self.first_frame + self.length - 1
+    def number(self) -> int:
+        return self.source.number
+
+    @property
+    def last_frame(self) -> int:
+        return self.first_frame + self.length - 1
+
+    def steps_kept_by(self, edit: Edit) -> tuple[int, int]:
+        """Turn an edit's range of frame numbers into (start, stop), counted from this episode's first step."""
+        start = 0 if edit.start is None else edit.start - self.first_frame
+        stop = self.length if edit.stop is None else edit.stop - self.first_frame
+        return max(start, 0), min(stop, self.length)
+
+    def sliced(self, start: int, stop: int) -> "Kept":
+        """Return the episode with only the steps from `start` to `stop` - 1."""
+        tracks = {name: handle.rows(start, stop) for name, handle in self.tracks.items()}
+        return replace(self, length=stop - start, first_frame=self.first_frame + start, tracks=tracks)
+
+    def with_track(self, name: str, values: Parked) -> "Kept":
+        """Return the episode with one track added or replaced."""
+        return replace(self, tracks=self.tracks | {name: values})
+
+    def identity(self, spool: Spool, columns: int = NO_SIGN) -> Identity:
+        """Return the hashes by which this episode, as it was recorded, is recognized in other versions.
+
+        Args:
+            spool: The spool that holds its arrays.
+            columns: A hash of the names of its dimensions. Without one, the episode never matches an episode that
+                was built from other columns.
+        """
+        if self.original:
+            return self.original._replace(number=self.number, columns=columns)
+        action_hash = sign(spool.fetch(self.tracks["action"]))
+        state_hash = sign(spool.fetch(self.tracks["state"]))
+        return Identity(self.number, action_hash, state_hash, columns, text_sign(self.texts[0]), self.length)
+
+    def spot_check(self) -> SpotCheck:
+        return SpotCheck(self.number, self.footage, self.last_frame)
 
 
 @dataclass(frozen=True)
-class Findings:
-    context: Context  # with the instruction that was settled on
-    count: int  # of the episodes that were chosen, some of which a filter may have left out
-    kept: list[Kept]  # by number
+class SourceScan:
+    """The result of scanning one source. Episodes go by their numbers in that source.
+
+    Attributes:
+        context: The source. Its schema has the instruction column that the scan settled on.
+        scanned_count: The number of episodes that were scanned: good, bad, or left out by a filter.
+        episodes: The good episodes, in the order of their numbers.
+        faults: What is wrong with each bad episode.
+        warnings: Messages by kind and then by episode. Within a kind, the worst episode comes first.
+        conflicting_tasks: The tasks that an episode's metadata lists, for each one whose steps have none of them.
+        cache_keys: The keys under which the store keeps what was read from a remote source.
+    """
+
+    context: Context
+    scanned_count: int
+    episodes: list[Kept]
     faults: Faults
-    warnings: dict[str, dict[int, str]]  # by kind and episode, the worst first
-    disputed: dict[int, tuple[str, ...]]  # the tasks that an episode's record lists, if its steps have none of them
-    saved: tuple[str, ...]  # the keys under which the store has what was read
+    warnings: dict[str, dict[int, str]]
+    conflicting_tasks: dict[int, Texts]
+    cache_keys: tuple[str, ...]
 
     @property
-    def said(self) -> dict[int, tuple[str, ...]]:
-        return {episode.source.number: episode.texts for episode in self.kept}
+    def texts(self) -> dict[int, Texts]:
+        """The distinct instructions of each good episode."""
+        return {episode.number: episode.texts for episode in self.episodes}
 
 
-def scan_all(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> Findings:
-    """All that is found in these episodes, good or bad. What an edit will cut off or replace makes none bad."""
-    found = _scan(context, episodes, edits)
+class _Warning(NamedTuple):
+    episode: int
+    kind: str
+    message: str
+    severity: float
+
+
+def scan_source(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> SourceScan:
+    """Read and check some episodes of a source. Bad episodes are returned in the result, and raise nothing.
+
+    If the default instruction column turns out to hold no real instructions, the scan is run again with a better one.
+
+    Args:
+        context: The source, and what is taken from it.
+        episodes: The episodes to scan.
+        edits: The user's edits, by the source's episode numbers. They are not applied here, but what an edit will cut
+            off or replace does not make its episode bad.
+
+    Raises:
+        SourceError: The user must say which column is the instruction.
+    """
+    scan = _scan_once(context, episodes, edits)
     if context.schema.is_instruction_chosen:
-        return found
-    settled = {number for number, edit in edits.items() if edit.instruction or edit.drop}
-    disputed = {number: tasks for number, tasks in found.disputed.items() if number not in settled}
-    name = better_instruction(context, {episode.number: episode for episode in episodes}, found.said, disputed)
+        return scan
+
+    settled_by_edit = {number for number, edit in edits.items() if edit.instruction or edit.drop}
+    conflicting = {number: tasks for number, tasks in scan.conflicting_tasks.items() if number not in settled_by_edit}
+    episodes_by_number = {episode.number: episode for episode in episodes}
+    name = find_better_instruction(context, episodes_by_number, scan.texts, conflicting)
     if name is None:
-        return found
+        return scan
+
     schema = replace(context.schema, instruction=instruction_column(name, context.description))
-    again = _scan(replace(context, schema=schema), episodes, edits)
-    check_replacement(context, name, found.said, again.said)
-    return replace(again, saved=found.saved + again.saved)
+    rescan = _scan_once(replace(context, schema=schema), episodes, edits)
+    check_replacement(context, name, scan.texts, rescan.texts)
+    return replace(rescan, cache_keys=scan.cache_keys + rescan.cache_keys)
 
 
-def _scan(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> Findings:
-    tasks = _tasks(context, episodes, edits)
-    kept: list[Kept] = []
+def track_readers(episodes: list[Kept], track: str, spool: Spool) -> outliers.TrackReaders:
+    """Return, by episode number, a function that reads one track of that episode from the spool."""
+    return {episode.number: partial(spool.fetch, episode.tracks[track]) for episode in episodes}
+
+
+def _scan_once(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> SourceScan:
+    tasks = _make_tasks(context, episodes, edits)
+    good: list[Kept] = []
     faults: Faults = {}
-    warned: list[tuple[float, int, str, str]] = []
-    disputed = {}
-    large: dict[str, set[int]] = defaultdict(set)
+    warnings: list[_Warning] = []
+    conflicting_tasks = {}
+    large_dimensions: dict[str, set[int]] = defaultdict(set)  # by track
     with Progress("checking", len(episodes), "episodes", context.progress) as progress:
-        for place, results in context.executor.run(scan_episodes, tasks):
-            for episode, result in zip(tasks[place].episodes, results, strict=True):
+        for task_index, results in context.executor.run(run_scan_task, tasks):
+            for episode, result in zip(tasks[task_index].episodes, results, strict=True):
+                if result is None:  # a filter left the episode out
+                    continue
                 if isinstance(result, BadEpisode):
                     faults[episode.number] = result
-                elif result:
-                    kept.append(_keep(episode, result, context.spool))
-                    warned += [(-result.extents.get(k, 0), episode.number, k, t) for k, t in result.warnings.items()]
-                    if result.disputed:
-                        disputed[episode.number] = result.disputed
-                    for track, dimension in result.large:
-                        large[track].add(dimension)
+                    continue
+                good.append(_move_to_spool(episode, result, context.spool))
+                for kind, message in result.warnings.items():
+                    warnings.append(_Warning(episode.number, kind, message, result.warning_severities.get(kind, 0)))
+                if result.conflicting_tasks:
+                    conflicting_tasks[episode.number] = result.conflicting_tasks
+                for track, dimension in result.large_dimensions:
+                    large_dimensions[track].add(dimension)
             progress.advance(len(results))
 
-    kept = _same_widths(sorted(kept, key=lambda episode: episode.source.number), faults)
+    good.sort(key=lambda episode: episode.number)
+    faults |= _find_unusual_widths(good)
+    good = [episode for episode in good if episode.number not in faults]
     if not context.recipe.keep_outliers:
-        faults |= _far_out([_as_edited(episode, edits) for episode in kept], large, context.spool)
-        kept = [episode for episode in kept if episode.source.number not in faults]
-    warnings: dict[str, dict[int, str]] = defaultdict(dict)
-    for _, number, kind, text in sorted(warned):
-        warnings[kind][number] = text
-    disputed = {number: tasks for number, tasks in disputed.items() if number not in faults}
-    saved = tuple(task.key for task in tasks if task.saved_in)
-    return Findings(context, len(episodes), kept, faults, warnings, disputed, saved)
-
-
-def values_of(episodes: list[Kept], track: str, spool: Spool) -> outliers.Values:
-    return {episode.source.number: partial(spool.fetch, episode.tracks[track]) for episode in episodes}
-
-
-def _as_edited(episode: Kept, edits: Mapping[int, Edit]) -> Kept:
-    edit = edits.get(episode.source.number)
-    return episode.steps(*episode.span(edit.start, edit.stop)) if edit else episode
-
-
-def _far_out(episodes: list[Kept], large: dict[str, set[int]], spool: Spool) -> Faults:
-    """`large` has the dimensions of each track in which any value is large enough to be looked at."""
-    by_number = {episode.source.number: episode for episode in episodes}
-    faults: Faults = {}
-    for track, dimensions in sorted(large.items()) if episodes else ():
-        present = sorted(dimension for dimension in dimensions if dimension < episodes[0].tracks[track].shape[1])
-        for each in sorted(outliers.far_out(values_of(episodes, track, spool), present), key=lambda each: each.times):
-            found = f"dimension {each.dimension} of its {track} is {each.value:g} at step {each.step}"
-            where = f"in {by_number[each.episode].files[0].path}, {each.times:,.0f} times as far out as ordinary values"
-            detail = f"{found}, {where}; if that is real, pass --keep-outliers"
-            faults[each.episode] = BadEpisode("value far out", detail, each.times)
-    return faults
-
-
-def _tasks(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> list[ScanTask]:
-    is_remote = context.source.storage.is_remote
-    tasks = []
-    for batch in _remote_batches(episodes) if is_remote else _local_batches(episodes, context.executor.slots):
-        own_edits = {number: edits[number] for number in _numbers(batch) if number in edits}
-        may_skim = frozenset(filter(context.may_skim, _numbers(batch) if is_remote else ()))
-        saved_in = context.saved_in if is_remote else None
-        tasks.append(ScanTask(context.source, context.schema, batch, own_edits, saved_in, may_skim))
-    return tasks
-
-
-def _numbers(episodes: list[Episode]) -> list[int]:
-    return [episode.number for episode in episodes]
-
-
-def _remote_batches(episodes: list[Episode]) -> list[list[Episode]]:
-    """No file is fetched by two tasks. Another run, with any number of workers, has the same ones."""
-    batches: list[list[Episode]] = []
-    for episode in episodes:
-        shares_file = bool(batches and episode.file) and episode.file == batches[-1][-1].file
-        if not batches or (episode.block != batches[-1][0].block and not shares_file):
-            batches.append([])
-        batches[-1].append(episode)
-    return batches
-
-
-def _local_batches(episodes: list[Episode], slots: int) -> list[list[Episode]]:
-    """Whole blocks, several to a task, since each task opens the metadata again."""
-    enough = min(_MOST_IN_A_TASK, len(episodes) // (4 * slots))
-    batches: list[list[Episode]] = []
-    for _, block in groupby(episodes, lambda episode: episode.block):
-        if not batches or len(batches[-1]) >= enough:
-            batches.append([])
-        batches[-1] += block
-    return batches
-
-
-def _keep(episode: Episode, scanned: Scanned, spool: Spool) -> Kept:
-    return Kept(
-        Episode(episode.number, episode.uid, episode.block, None, episode.split),
-        len(scanned.tracks["action"]),
-        scanned.first_frame,
-        {name: spool.park(values) for name, values in scanned.tracks.items()},
-        scanned.widths,
-        tuple(map(sys.intern, scanned.texts)),
-        scanned.footage,
-        scanned.files,
-        scanned.is_skimmed,
+        faults |= _find_extreme_values(good, edits, large_dimensions, context.spool)
+        good = [episode for episode in good if episode.number not in faults]
+    return SourceScan(
+        context=context,
+        scanned_count=len(episodes),
+        episodes=good,
+        faults=faults,
+        warnings=_group_by_kind(warnings),
+        conflicting_tasks={number: listed for number, listed in conflicting_tasks.items() if number not in faults},
+        cache_keys=tuple(task.cache_key for task in tasks if task.cache),
     )
 
 
-def _same_widths(episodes: list[Kept], faults: Faults) -> list[Kept]:
-    """The episodes whose columns are as wide as most episodes' are. The others join `faults`."""
-    if not episodes:
-        return []
-    usual = Counter(episode.widths for episode in episodes).most_common(1)[0][0]
+def _make_tasks(context: Context, episodes: list[Episode], edits: Mapping[int, Edit]) -> list[ScanTask]:
+    """Divide the episodes into tasks. Only a remote source is skimmed and cached, since local reads are cheap."""
+    is_remote = context.source.storage.is_remote
+    groups = _group_remote_episodes(episodes) if is_remote else _group_local_episodes(episodes, context.executor.slots)
+    tasks = []
+    for group in groups:
+        numbers = [episode.number for episode in group]
+        task = ScanTask(
+            source=context.source,
+            schema=context.schema,
+            episodes=group,
+            edits={number: edits[number] for number in numbers if number in edits},
+            cache=context.scan_cache if is_remote else None,
+            may_skim=frozenset(filter(context.may_skim, numbers)) if is_remote else frozenset(),
+        )
+        tasks.append(task)
+    return tasks
+
+
+def _group_remote_episodes(episodes: list[Episode]) -> list[list[Episode]]:
+    """Make a group of each block of episodes, but keep those of one file together, so that it is fetched only once.
+
+    The groups do not depend on the number of workers, so any rerun finds their reads in the cache.
+    """
+    groups: list[list[Episode]] = []
     for episode in episodes:
-        for (name, width), (_, expected) in zip(episode.widths, usual, strict=True):
-            if width != expected:
-                found = f"{name} in {episode.files[0].path} has {width} values a row, and {expected} in other episodes"
-                faults[episode.source.number] = BadEpisode("uneven vectors", found)
-    return [episode for episode in episodes if episode.widths == usual]
+        if groups:
+            group = groups[-1]
+            shares_file = bool(episode.file) and episode.file == group[-1].file
+            if shares_file or episode.block == group[0].block:
+                group.append(episode)
+                continue
+        groups.append([episode])
+    return groups
+
+
+def _group_local_episodes(episodes: list[Episode], workers: int) -> list[list[Episode]]:
+    """Make groups of several whole blocks of episodes, since each task has to open the source's metadata again."""
+    target_size = min(_MAX_EPISODES_PER_TASK, len(episodes) // (_TASKS_PER_WORKER * workers))
+    groups: list[list[Episode]] = []
+    for _, block in groupby(episodes, lambda episode: episode.block):
+        if not groups or len(groups[-1]) >= target_size:
+            groups.append([])
+        groups[-1] += block
+    return groups
+
+
+def _move_to_spool(episode: Episode, data: EpisodeData, spool: Spool) -> Kept:
+    return Kept(
+        # The source's own note of where the episode lies can be large, and is not needed again.
+        source=Episode(episode.number, episode.uid, episode.block, None, episode.split),
+        length=len(data.tracks["action"]),
+        first_frame=data.first_frame,
+        tracks={name: spool.park(values) for name, values in data.tracks.items()},
+        column_widths=data.column_widths,
+        texts=tuple(map(sys.intern, data.texts)),  # many episodes have the same instruction
+        footage=data.footage,
+        files=data.files,
+        is_skimmed=data.is_skimmed,
+    )
+
+
+def _group_by_kind(warnings: list[_Warning]) -> dict[str, dict[int, str]]:
+    grouped: dict[str, dict[int, str]] = defaultdict(dict)
+    for warning in sorted(warnings, key=lambda warning: (-warning.severity, warning.episode, warning.kind)):
+        grouped[warning.kind][warning.episode] = warning.message
+    return grouped
+
+
+def _find_unusual_widths(episodes: list[Kept]) -> Faults:
+    """Find the episodes in which a column has another width than in most episodes."""
+    if not episodes:
+        return {}
+    usual_widths, _ = Counter(episode.column_widths for episode in episodes).most_common(1)[0]
+    faults: Faults = {}
+    for episode in episodes:
+        for (name, width), (_, usual) in zip(episode.column_widths, usual_widths, strict=True):
+            if width != usual:
+                detail = f"{name} in {episode.files[0].path} has {width} values a row, and {usual} in other episodes"
+                faults[episode.number] = BadEpisode("uneven vectors", detail)
+    return faults
+
+
+def _find_extreme_values(
+    episodes: list[Kept], edits: Mapping[int, Edit], large_dimensions: dict[str, set[int]], spool: Spool
+) -> Faults:
+    """Find the episodes with a value that would ruin the statistics, among the steps that the edits keep.
+
+    `large_dimensions` has, for each track, the only dimensions in which such a value is possible.
+    """
+    if not episodes:
+        return {}
+    edited = []
+    for episode in episodes:
+        edit = edits.get(episode.number)
+        edited.append(episode.sliced(*episode.steps_kept_by(edit)) if edit else episode)
+    by_number = {episode.number: episode for episode in episodes}
+
+    faults: Faults = {}
+    for track, dimensions in sorted(large_dimensions.items()):
+        width = episodes[0].tracks[track].shape[1]
+        # A dimension past the width was reported by an episode that has since been found too wide.
+        existing_dimensions = sorted(dimension for dimension in dimensions if dimension < width)
+        extremes = outliers.find_extreme_values(track_readers(edited, track, spool), existing_dimensions)
+        for extreme in sorted(extremes, key=lambda extreme: extreme.ratio):  # so that an episode's worst is set last
+            path = by_number[extreme.episode].files[0].path
+            detail = (
+                f"dimension {extreme.dimension} of its {track} is {extreme.value:g} at step {extreme.step}, "
+                f"in {path}, {extreme.ratio:,.0f} times as far out as ordinary values; "
+                "if that is real, pass --keep-outliers"
+            )
+            faults[extreme.episode] = BadEpisode("value far out", detail, extreme.ratio)
+    return faults

@@ -1,4 +1,8 @@
-"""Arrays parked in a temporary file, so that the driver's memory does not grow with the number of steps."""
+"""The spool: a temporary file that holds a build's arrays between its stages.
+
+The driver, which is the process that runs the build, keeps only a small handle for each array. So its memory does not
+grow with the number of steps in the dataset.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,34 +15,56 @@ from roboshard.format.npy import Array
 
 @dataclass(frozen=True, slots=True)
 class Parked:
+    """A handle to an array in a spool.
+
+    Attributes:
+        offset: Where the array starts in the file, in bytes.
+        dtype: The array's dtype.
+        shape: The array's shape.
+        column_order: The order in which its columns are fetched. If empty, they keep their stored order.
+    """
+
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    order: tuple[int, ...] = ()  # in which its columns are fetched, if that is not their own
+    column_order: tuple[int, ...] = ()
 
     def rows(self, start: int, stop: int | None) -> "Parked":
-        """Rows start .. stop - 1, as far as there are any."""
+        """Return a handle to `array[start:stop]`, without reading anything."""
         count = len(range(self.shape[0])[start:stop])
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        return Parked(self.offset + start * row_bytes, self.dtype, (count, *self.shape[1:]), self.order)
+        row_shape = self.shape[1:]
+        row_bytes = math.prod(row_shape) * self.dtype.itemsize
+        return Parked(self.offset + start * row_bytes, self.dtype, (count, *row_shape), self.column_order)
 
 
 class Spool:
+    """Appends arrays to a file, and reads them back.
+
+    Args:
+        file: An empty file that is open for reading and writing. The caller closes it.
+    """
+
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._size, self._at_end = file, 0, True
+        self._file = file
+        self._size = 0
+        self._is_at_end = True
 
     def park(self, array: Array) -> Parked:
-        if not self._at_end:  # seeking empties the buffer
+        """Append an array, and return the handle that fetches it."""
+        if not self._is_at_end:  # a seek flushes the write buffer, so it is skipped where possible
             self._file.seek(self._size)
-        parked, self._at_end = Parked(self._size, array.dtype, array.shape), True
+            self._is_at_end = True
+        handle = Parked(self._size, array.dtype, array.shape)
         self._size += self._file.write(np.ascontiguousarray(array).data)
-        return parked
+        return handle
 
-    def fetch(self, parked: Parked, start: int = 0, stop: int | None = None) -> Array:
-        """Rows start .. stop - 1, as far as there are any."""
-        parked = parked.rows(start, stop)
-        self._at_end = False
-        self._file.seek(parked.offset)
-        data = self._file.read(math.prod(parked.shape) * parked.dtype.itemsize)
-        values = np.frombuffer(data, parked.dtype).reshape(parked.shape)
-        return values.take(parked.order, axis=1) if parked.order else values
+    def fetch(self, handle: Parked, start: int = 0, stop: int | None = None) -> Array:
+        """Read `array[start:stop]`. As in a slice, `stop` may lie past the end. The result may be read-only."""
+        handle = handle.rows(start, stop)
+        self._is_at_end = False
+        self._file.seek(handle.offset)
+        data = self._file.read(math.prod(handle.shape) * handle.dtype.itemsize)
+        values = np.frombuffer(data, handle.dtype).reshape(handle.shape)
+        if handle.column_order:
+            return values.take(handle.column_order, axis=1)
+        return values

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from roboshard.pipeline.build import run_build
 from roboshard.pipeline.executors import Executor
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.sources import CameraInfo, Column, Description, Episode, Steps
+from roboshard.pipeline.stages import run_build
 from roboshard.store.storage import FileInfo, LocalStorage
 
 CAMERAS = ("left", "right", "wrist")

@@ -1,4 +1,8 @@
-"""A build's first stage as a whole: the good episodes of all its sources, as they will be in the version."""
+"""A build's first stage: scan every source, merge their good episodes into one list, and apply the edits.
+
+No picture is stored yet. The episodes' tracks, which are arrays with one row for each step such as the state and the
+action, are in the spool, a temporary file. The next stage plans the shards from what `gather` returns.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -10,213 +14,251 @@ from roboshard.errors import ConfigError
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.edits import Edit
 from roboshard.pipeline.executors.base import attempt
-from roboshard.pipeline.faults import Faults, refusal, spot_check_all
-from roboshard.pipeline.gather import duplicates, editing
-from roboshard.pipeline.gather.matching import Dimensions, order_of
-from roboshard.pipeline.gather.numbering import check_named, number_after
-from roboshard.pipeline.gather.parts import Part, in_order, scan_part
+from roboshard.pipeline.faults import Faults, bad_episodes_error, run_spot_checks
+from roboshard.pipeline.gather import editing
+from roboshard.pipeline.gather.duplicates import SeenEpisodes, duplicates_error
+from roboshard.pipeline.gather.matching import Dimensions, dimension_order
+from roboshard.pipeline.gather.numbering import check_episode_numbers, first_free_number, format_numbers
+from roboshard.pipeline.gather.source_episodes import SourceEpisodes, scan_and_number
 from roboshard.pipeline.scan import Kept
-from roboshard.store.episode_ranges import Ranges
-from roboshard.store.identity import DROPPED, Identity
-from roboshard.store.origins import Origin, Origins
+from roboshard.store.identity import Identity
+from roboshard.store.origins import Origins
 from roboshard.store.version import Version
+
+_MAX_LISTED_SOURCES = 5  # in a message
 
 _log = logging.getLogger("roboshard")
 
 
 @dataclass(frozen=True)
-class Gathered:
-    contexts: tuple[Context, ...]  # one for each source, with the instruction that was settled on
-    kept: list[Kept]  # by number. None is left only if an append has nothing new
-    faults: Faults  # that the recipe skips
-    dimensions: dict[str, Dimensions]  # by track
+class GatheredEpisodes:
+    """The episodes of all a build's sources, under their numbers in the new version.
+
+    Attributes:
+        contexts: One for each source, with the instruction column that its scan settled on.
+        episodes: The good episodes, in the order of their numbers. It is empty only if an append has nothing new.
+        faults: What is wrong with each bad episode that --on-bad-episode skip leaves out.
+        dimensions: The names of the dimensions of each track.
+        origins: The source that each episode was recorded in, and its number there.
+        edits: The edits that changed anything.
+        dropped: The episodes that those edits dropped, and any that the edits of a source version had dropped.
+        cache_keys: The keys under which the store keeps what was read from remote sources.
+        listed_count: The number of episodes that the sources have, whether they were selected or not.
+    """
+
+    contexts: tuple[Context, ...]
+    episodes: list[Kept]
+    faults: Faults
+    dimensions: dict[str, Dimensions]
     origins: Origins
-    edits: list[Edit]  # as far as they changed anything
-    dropped: list[Identity]  # by those, or by the edits of a version that is a source
-    saved: tuple[str, ...]  # the keys under which the store has what was read
-    listed: int  # episodes in the sources, chosen or not
+    edits: list[Edit]
+    dropped: list[Identity]
+    cache_keys: tuple[str, ...]
+    listed_count: int
 
     @property
     def context(self) -> Context:
-        """That of the first source, whose cameras and columns the others are matched to."""
+        """The first source. The version takes its cameras and columns, and the other sources are matched to them."""
         return self.contexts[0]
 
 
-def gather(contexts: Sequence[Context], base: Version | None, pinned: Version | None) -> Gathered:
-    """Raises if the build cannot go on.
+def gather(contexts: Sequence[Context], base: Version | None, stats_version: Version | None) -> GatheredEpisodes:
+    """Scan the sources in order, merge their episodes, and apply --edits and --trim-idle.
 
     Args:
-        contexts: One for each source, with their cameras in one order.
-        base: The version that is appended to.
-        pinned: The version whose statistics apply.
+        contexts: One for each source, all with their cameras in the same order.
+        base: The version that is appended to, if any.
+        stats_version: The version whose statistics the build applies, or None if it measures its own.
+
+    Raises:
+        SourceError: There are bad episodes or duplicates, and the recipe does not say to skip them.
+        ConfigError: The sources do not agree, the recipe names episodes that do not exist, or no episode is left.
     """
     merger = _Merger(contexts, base)
-    listings = [attempt(context.source.episodes, context.schema.keys) for context in contexts]
-    check_named(listings, merger.next_number, contexts[0].recipe)
-    for place, (context, listed) in enumerate(zip(contexts, listings, strict=True)):
-        merger.add(scan_part(context, place, listed, merger.next_number))
-    gathered = merger.finish(sum(map(len, listings)))
-    return _edited(gathered, pinned) if gathered.kept else gathered
+    listings = [attempt(context.source.episodes, context.schema.camera_keys) for context in contexts]
+    check_episode_numbers(listings, merger.next_number, contexts[0].recipe)
+    for source_index, (context, listed) in enumerate(zip(contexts, listings, strict=True)):
+        merger.add(scan_and_number(context, source_index, listed, merger.next_number))
+    gathered = merger.finish(listed_count=sum(map(len, listings)))
+    if not gathered.episodes:
+        return gathered
+    return _fill_missing_tracks(_apply_corrections(gathered, stats_version))
 
 
 class _Merger:
-    """Takes the sources' parts in order."""
+    """Collects the episodes of one source after another, and checks each source against those before it.
+
+    Attributes:
+        next_number: The number that the next source's first episode gets, or None if that source keeps its numbers.
+    """
 
     def __init__(self, contexts: Sequence[Context], base: Version | None) -> None:
-        self._recipe = recipe = contexts[0].recipe
+        recipe = contexts[0].recipe
+        self._recipe = recipe
         self._spool = contexts[0].spool
-        self._parts: list[Part] = []
-        self._dimensions = _dimensions_of(base) if base else {}
+        self._sources: list[SourceEpisodes] = []
+        self._dimensions = _version_dimensions(base) if base else {}
         self._origins = Origins.of_version(base) if base else Origins(())
-        self._duplicates: dict[int, int] = {}
-        self._is_up_to_date = False  # whether a source had nothing new
-        self.next_number = number_after(base) if base and recipe.renumber else None
-        looks_for_duplicates = len(contexts) > 1 or recipe.renumber or recipe.duplicates
-        self._seen = duplicates.Seen(base) if looks_for_duplicates and recipe.duplicates != "keep" else None
+        self._refused_duplicates: dict[int, int] = {}
+        self._may_end_empty = False  # true after a source whose episodes were all skipped as duplicates
+        self.next_number = first_free_number(base) if base and recipe.renumber else None
+        may_have_duplicates = len(contexts) > 1 or recipe.renumber or recipe.duplicates
+        self._seen = SeenEpisodes(base) if may_have_duplicates and recipe.duplicates != "keep" else None
 
-    def add(self, part: Part) -> None:
-        if part.kept:
-            part = self._without_duplicates(self._matched(part))
-        if not part.numbers:
-            self._parts.append(part)
-            return
-        self._origins = Origins([*self._origins.spans, *Origins.of_episodes(self._new_origins(part)).spans])
-        part.warn(self._origins)
-        self._parts.append(part)
-        self.next_number = part.next_number
+    def add(self, source: SourceEpisodes) -> None:
+        if source.episodes:
+            source = self._match_dimensions(source)
+            source = self._handle_duplicates(source)
+        self._sources.append(source)
+        if source.new_numbers:
+            self._extend_origins(source)
+            source.log_warnings(self._origins)
+            self.next_number = source.next_number
 
-    def _new_origins(self, part: Part) -> list[tuple[int, Origin]]:
-        """A source that has grown also lists the episodes that were taken from it before."""
-        taken = self._origins.spans[-1].stop if self._origins.spans else 0
-        if part.kept and part.kept[0].source.number < taken:
-            self._origins = self._origins.before(part.kept[0].source.number)
-            taken = part.kept[0].source.number
-        return [(number, origin) for number, origin in part.origins() if number >= taken]
-
-    def _matched(self, part: Part) -> Part:
-        ours = part.dimensions()
-        part = in_order(part, ours, self._dimensions)
-        if "action" in self._dimensions:
-            wanted = self._dimensions["action"]
-            if ours["action"].reordered(order_of("action", ours["action"], wanted)).exempt != wanted.exempt:
-                found = f"{part.context.location} has other dimensions unnormalized than {wanted.owner}"
-                raise ConfigError(f"{found}. Give both the same --preset.")
-        self._dimensions = ours | self._dimensions
-        return part
-
-    def _without_duplicates(self, part: Part) -> Part:
-        if self._seen is None:
-            return part
-        identities = [episode.identity(self._spool) for episode in part.kept]
-        found = self._seen.among(identities)
-        self._seen.add(identity for identity in identities if identity.number not in found)
-        if self._recipe.duplicates != "skip":
-            self._duplicates |= found
-        elif len(found) == len(part.kept) and self.next_number is not None:
-            # It takes no numbers, or a nightly job over all the folders would leave ever wider gaps.
-            _log.info("Skipping %s, whose episodes are all there already.", part.context.location)
-            self._is_up_to_date = True
-            return replace(part, numbers={}, kept=[], faults={})
-        elif found:
-            _log.info("Skipping episodes %s, which are there already.", str(Ranges.of(found))[:200])
-            self._is_up_to_date = len(found) == len(part.kept)
-            return replace(part, kept=[episode for episode in part.kept if episode.source.number not in found])
-        return part
-
-    def finish(self, listed: int) -> Gathered:
-        parts, recipe = self._parts, self._recipe
-        kept = [episode for part in parts for episode in part.kept]
-        faults = {number: fault for part in parts for number, fault in part.faults.items()}
-        if self._duplicates:
-            raise duplicates.refusal(self._duplicates, self._origins)
-        if faults and (recipe.on_bad_episode == "fail" or not (kept or self._is_up_to_date)):
-            # The build fails anyway, so make its list of bad episodes as full as a quick look can.
-            count = len(faults) + len(kept)
-            for part in parts:
-                faults |= spot_check_all(part.context.source, part.context.executor, [e.ends for e in part.kept])
-            raise refusal(faults, count, self._origins)
-        if not kept and not self._is_up_to_date:
-            raise ConfigError("No episode is left. Loosen --episodes, --exclude, --where or --preset.")
-        for number in sorted(recipe.edits.keys() - {number for part in parts for number in part.numbers.values()}):
-            raise recipe.edits[number].refusal(f"there is no episode {number}, once the duplicates are skipped.")
-        self._report()
-        return Gathered(
-            contexts=tuple(part.context for part in parts),
-            kept=kept,
+    def finish(self, listed_count: int) -> GatheredEpisodes:
+        """Return the episodes of all the sources, or raise if the build cannot go on with them."""
+        episodes: list[Kept] = []
+        faults: Faults = {}
+        dropped: list[Identity] = []
+        cache_keys: list[str] = []
+        for source in self._sources:
+            episodes += source.episodes
+            faults |= source.faults
+            dropped += source.previously_dropped()
+            cache_keys += source.scan.cache_keys
+        self._check_can_go_on(len(episodes), faults)
+        self._log_remarks()
+        return GatheredEpisodes(
+            contexts=tuple(source.context for source in self._sources),
+            episodes=episodes,
             faults=faults,
             dimensions=self._dimensions,
             origins=self._origins,
             edits=[],
-            dropped=[identity for part in parts for identity in part.dropped_earlier()],
-            saved=tuple(key for part in parts for key in part.found.saved),
-            listed=listed,
+            dropped=dropped,
+            cache_keys=tuple(cache_keys),
+            listed_count=listed_count,
         )
 
-    def _report(self) -> None:
-        findings = [part.found for part in self._parts]
-        instruction = self._recipe.instruction
-        has_text = any(any(texts) for found in findings for texts in found.said.values())
-        if instruction and findings[0].context.schema.instruction and not has_text:
-            _log.warning("--instruction %s is blank in every episode.", instruction)
-        count = sum(found.count for found in findings)
-        if filtered := count - sum(len(found.kept) + len(found.faults) for found in findings):
-            _log.info("The recipe's filters leave out %s of %s episodes.", f"{filtered:,}", f"{count:,}")
+    def _match_dimensions(self, source: SourceEpisodes) -> SourceEpisodes:
+        """Put a source's dimensions into the order of the earlier sources', and note any track that is new."""
+        dimensions = source.dimensions()
+        source = source.with_dimensions_reordered(dimensions, self._dimensions)
+        if "action" in self._dimensions:
+            action = dimensions["action"]
+            earlier_action = self._dimensions["action"]
+            order = dimension_order("action", action, earlier_action)
+            if tuple(action.exempt[position] for position in order) != earlier_action.exempt:
+                problem = f"{source.context.location} has other dimensions unnormalized than {earlier_action.location}"
+                raise ConfigError(f"{problem}. Give both the same --preset.")
+        self._dimensions = dimensions | self._dimensions
+        return source
+
+    def _handle_duplicates(self, source: SourceEpisodes) -> SourceEpisodes:
+        """Leave out a source's duplicates if --duplicates says to skip them, and otherwise note them for the error."""
+        if self._seen is None:
+            return source
+        identities = [episode.identity(self._spool) for episode in source.episodes]
+        duplicates = self._seen.find_duplicates(identities)
+        self._seen.add(identity for identity in identities if identity.number not in duplicates)
+        if not duplicates:
+            return source
+        if self._recipe.duplicates != "skip":
+            self._refused_duplicates |= duplicates
+            return source
+
+        has_nothing_new = len(duplicates) == len(source.episodes)
+        self._may_end_empty = has_nothing_new
+        if has_nothing_new and self.next_number is not None:
+            # The source uses up no numbers. Otherwise a nightly job over all the folders would leave ever wider gaps.
+            _log.info("Skipping %s, whose episodes are all there already.", source.context.location)
+            return replace(source, new_numbers={}, episodes=[], faults={})
+        _log.info("Skipping episodes %s, which are there already.", format_numbers(duplicates))
+        return replace(source, episodes=[episode for episode in source.episodes if episode.number not in duplicates])
+
+    def _extend_origins(self, source: SourceEpisodes) -> None:
+        """Record where a source's episodes come from.
+
+        In an append, a source that has grown also lists the episodes that the version has already, and their origins
+        stay as they are. But the version's origins can cover numbers that it did not take, and a new episode with
+        such a number gets its own.
+        """
+        first_new = self._origins.spans[-1].stop if self._origins.spans else 0
+        if source.episodes and source.episodes[0].number < first_new:
+            first_new = source.episodes[0].number
+        added = Origins.of_episodes((number, origin) for number, origin in source.origins() if number >= first_new)
+        self._origins = Origins([*self._origins.spans, *added.spans])
+
+    def _check_can_go_on(self, good_count: int, faults: Faults) -> None:
+        if self._refused_duplicates:
+            raise duplicates_error(self._refused_duplicates, self._origins)
+        is_wrongly_empty = good_count == 0 and not self._may_end_empty
+        if faults and (self._recipe.on_bad_episode == "fail" or is_wrongly_empty):
+            # The build fails anyway, so a quick look at the videos makes its list of bad episodes more complete.
+            all_faults = dict(faults)
+            for source in self._sources:
+                checks = [episode.spot_check() for episode in source.episodes]
+                all_faults |= run_spot_checks(source.context.source, source.context.executor, checks)
+            raise bad_episodes_error(all_faults, good_count + len(faults), self._origins)
+        if is_wrongly_empty:
+            raise ConfigError("No episode is left. Loosen --episodes, --exclude, --where or --preset.")
+
+        edits_without_episode = set(self._recipe.edits)
+        for source in self._sources:
+            edits_without_episode.difference_update(source.new_numbers.values())
+        if edits_without_episode:
+            number = min(edits_without_episode)
+            raise self._recipe.edits[number].error(f"there is no episode {number}, once the duplicates are skipped.")
+
+    def _log_remarks(self) -> None:
+        """Say how many episodes the filters left out, and warn about flags that had no effect."""
+        scans = [source.scan for source in self._sources]
+        if self._recipe.instruction and scans[0].context.schema.instruction:
+            has_text = any(any(episode.texts) for scan in scans for episode in scan.episodes)
+            if not has_text:
+                _log.warning("--instruction %s is blank in every episode.", self._recipe.instruction)
+        scanned_count = sum(scan.scanned_count for scan in scans)
+        filtered_count = scanned_count - sum(len(scan.episodes) + len(scan.faults) for scan in scans)
+        if filtered_count:
+            _log.info("The recipe's filters leave out %s of %s episodes.", f"{filtered_count:,}", f"{scanned_count:,}")
         for name in self._recipe.rename_dimension.values():
             if not any(name in dimensions.names for dimensions in self._dimensions.values()):
                 _log.warning("--rename-dimension gives no dimension the name %s.", name)
 
 
-def _dimensions_of(version: Version) -> dict[str, Dimensions]:
-    tracks = {"state": version.manifest.state, "action": version.manifest.action}
-    return {
-        track: Dimensions(str(version), tuple(statistics.names), tuple(each.exempt for each in statistics.dimensions))
-        for track, statistics in tracks.items()
-    }
+def _version_dimensions(version: Version) -> dict[str, Dimensions]:
+    dimensions = {}
+    for track, statistics in (("state", version.manifest.state), ("action", version.manifest.action)):
+        exempt = tuple(dimension.exempt for dimension in statistics.dimensions)
+        dimensions[track] = Dimensions(str(version), tuple(statistics.names), exempt)
+    return dimensions
 
 
-def _edited(gathered: Gathered, pinned: Version | None) -> Gathered:
-    recipe, spool = gathered.context.recipe, gathered.context.spool
-    kept = []
-    done = {number: Edit(number, drop=True) for number, edit in recipe.edits.items() if edit.drop}
-    dropped = list(gathered.dropped)
-    for episode in gathered.kept:
-        edit = recipe.edits.get(episode.source.number)
-        if edit and edit.check:
-            editing.check_is_for(edit, episode.identity(spool))
-        if edit and edit.drop:
-            dropped.append(episode.identity(spool)._replace(number=DROPPED))
-            continue
-        if edit:
-            episode, changed = editing.apply_edit(episode, edit, spool)
-            done |= {edit.episode: changed} if changed else {}
-        kept.append(episode)
-    if not kept:
-        raise ConfigError("No episode is left, since the edits drop them all.")
-    if recipe.edits:
-        _log.info("The edits change %s episode(s), and drop %s.", *_counts(done))
-    if recipe.trim_idle:
-        kept = editing.trim_idle(kept, spool, pinned)
-    if gathered.context.schema.pose_method == "composed":
-        kept = [editing.with_poses_from_start(each, spool) if each.original else each for each in kept]
-    edits = [done[number] for number in sorted(done)]
-    return replace(gathered, kept=_with_every_track(kept, gathered), edits=edits, dropped=dropped)
+def _apply_corrections(gathered: GatheredEpisodes, stats_version: Version | None) -> GatheredEpisodes:
+    """Apply --edits, and then --trim-idle."""
+    context = gathered.context
+    edited = editing.apply_edits(gathered.episodes, context.recipe.edits, context.spool)
+    episodes = edited.episodes
+    if context.recipe.trim_idle:
+        episodes = editing.trim_idle(episodes, context.spool, stats_version)
+    if context.schema.pose_method == "composed":
+        episodes = [editing.restart_composed_poses(episode, context.spool) for episode in episodes]
+    return replace(gathered, episodes=episodes, edits=edited.applied, dropped=gathered.dropped + edited.dropped)
 
 
-def _counts(edits: dict[int, Edit]) -> tuple[str, str]:
-    drops = sum(edit.drop for edit in edits.values())
-    return f"{len(edits) - drops:,}", f"{drops:,}"
-
-
-def _with_every_track(episodes: list[Kept], gathered: Gathered) -> list[Kept]:
-    """Where a source lacks a track that another has, it is NaN, for unknown."""
+def _fill_missing_tracks(gathered: GatheredEpisodes) -> GatheredEpisodes:
+    """Give every episode each track that any source has. It is float32, and NaN where the episode's source lacks it."""
     spool = gathered.context.spool
+    episodes = list(gathered.episodes)
     for track, dimensions in gathered.dimensions.items():
-        lacking = [context.location for context in gathered.contexts if track not in context.schema.vectors]
+        lacking = [context.location for context in gathered.contexts if track not in context.schema.track_columns]
         if not lacking:
             continue
-        _log.warning("There is no %s in %s, so it is NaN there.", track, ", ".join(lacking[:5]))
-        for place, episode in enumerate(episodes):
-            shape = (episode.length, len(dimensions.names))
-            values = spool.fetch(episode.tracks[track]) if track in episode.tracks else np.full(shape, np.nan)
-            episodes[place] = replace(episode, tracks=episode.tracks | {track: spool.park(values.astype(np.float32))})
-    return episodes
+        _log.warning("There is no %s in %s, so it is NaN there.", track, ", ".join(lacking[:_MAX_LISTED_SOURCES]))
+        for position, episode in enumerate(episodes):
+            if track in episode.tracks:
+                values = spool.fetch(episode.tracks[track])
+            else:
+                values = np.full((episode.length, len(dimensions.names)), np.nan)
+            episodes[position] = episode.with_track(track, spool.park(values.astype(np.float32)))
+    return replace(gathered, episodes=episodes)

@@ -1,7 +1,12 @@
-"""Which number each episode has in the version, and which episodes the recipe chooses by those numbers."""
+"""Giving episodes their numbers in the new version, and selecting episodes by those numbers.
+
+A build's first source keeps its own episode numbers, unless --renumber makes it continue after the version that is
+appended to. Each later source continues after the one before. --episodes, --exclude, --val-episodes and the edits all
+use the new numbers.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,46 +17,76 @@ from roboshard.pipeline.sources import Episode
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.version import Version
 
+_MAX_RANGES_LENGTH = 200  # characters in a message
+
 _log = logging.getLogger("roboshard")
 
 
-def number_after(version: Version) -> int:
-    """The first that is free. That of an episode which was skipped or dropped is not used again."""
-    manifest = version.manifest
-    edited = (edit["episode"] for recipe in manifest.recipes() for edit in recipe.get("edits", ()))
-    return 1 + max(int(version.episodes["number"][-1]), *edited, *(each.episode for each in manifest.exclusions), 0)
+def format_numbers(numbers: Iterable[int]) -> str:
+    """Write episode numbers as ranges, such as "0:10,12", cut short to fit in a message."""
+    return str(Ranges.of(numbers))[:_MAX_RANGES_LENGTH]
 
 
-def numbers_of(episodes: Sequence[Episode], first: int | None) -> list[int]:
-    """Counted from `first`, or for None the source's own."""
-    return [episode.number for episode in episodes] if first is None else list(range(first, first + len(episodes)))
+def first_free_number(version: Version) -> int:
+    """Return the number after all that a version has used, including those of episodes that it skipped or dropped."""
+    used = [0, int(version.episodes["number"][-1])]
+    used += [exclusion.episode for exclusion in version.manifest.exclusions]
+    for recipe in version.manifest.recipes():
+        used += [edit["episode"] for edit in recipe.get("edits", ())]
+    return max(used) + 1
 
 
-def check_named(sources: Sequence[Sequence[Episode]], first: int | None, recipe: Recipe) -> None:
-    """Refuse numbers in the recipe that no episode of these sources will have."""
+def assign_numbers(episodes: Sequence[Episode], first_number: int | None) -> list[int]:
+    """Number a source's episodes consecutively from `first_number`. With None they keep the source's own numbers."""
+    if first_number is None:
+        return [episode.number for episode in episodes]
+    return list(range(first_number, first_number + len(episodes)))
+
+
+def check_episode_numbers(sources: Sequence[Sequence[Episode]], first_number: int | None, recipe: Recipe) -> None:
+    """Check that the episodes which the recipe names by number will exist. For --exclude, only warn if one will not.
+
+    Args:
+        sources: The episodes of each source, in the order of the sources.
+        first_number: The number that the first source's first episode gets, or None if that source keeps its numbers.
+        recipe: The build's settings.
+
+    Raises:
+        ConfigError: --episodes, --val-episodes or an edit names a number that no episode will have.
+    """
     numbers: list[int] = []
     for episodes in sources:
-        numbers += numbers_of(episodes, numbers[-1] + 1 if numbers else first)
-    whose = "dataset's" if len(sources) == 1 and first is None else "new version's"
-    known = f"the {whose} episodes are {str(Ranges.of(numbers))[:200]}"
+        next_number = numbers[-1] + 1 if numbers else first_number
+        numbers += assign_numbers(episodes, next_number)
+    owner = "dataset's" if len(sources) == 1 and first_number is None else "new version's"
+    existing = f"the {owner} episodes are {format_numbers(numbers)}"
+
     for key in ("episodes", "val_episodes", "exclude"):
-        given = getattr(recipe, key)
-        if given and (unmatched := given.unmatched(np.array(numbers))).spans:
-            found = f"{flag(key)} names {unmatched}, but {known}."
+        ranges = getattr(recipe, key)
+        if not ranges:
+            continue
+        unmatched = ranges.unmatched(np.array(numbers))
+        if unmatched.spans:
+            message = f"{flag(key)} names {unmatched}, but {existing}."
             if key != "exclude":
-                raise ConfigError(found)
-            _log.warning("%s", found)
-    for number in sorted(recipe.edits.keys() - set(numbers)):
+                raise ConfigError(message)
+            _log.warning("%s", message)
+
+    unknown = recipe.edits.keys() - set(numbers)
+    if unknown:
+        number = min(unknown)
         if recipe.append_to and number < numbers[0]:
-            raise recipe.edits[number].refusal(
+            raise recipe.edits[number].error(
                 f"an append cannot change episode {number}, which is there already. Build from the version to edit it."
             )
-        raise recipe.edits[number].refusal(f"there is no episode {number}; {known}.")
+        raise recipe.edits[number].error(f"there is no episode {number}; {existing}.")
 
 
-def choose(episodes: Sequence[Episode], numbers: Sequence[int], recipe: Recipe) -> list[Episode]:
-    """Those that --episodes and --exclude leave, if they have these numbers."""
-    chosen = recipe.episodes.mask(np.array(numbers)) if recipe.episodes else np.ones(len(numbers), bool)
+def select_episodes(episodes: Sequence[Episode], numbers: Sequence[int], recipe: Recipe) -> list[Episode]:
+    """Return the episodes that --episodes and --exclude leave. `numbers` has each one's number in the new version."""
+    is_selected = np.ones(len(numbers), bool)
+    if recipe.episodes:
+        is_selected &= recipe.episodes.mask(np.array(numbers))
     if recipe.exclude:
-        chosen &= ~recipe.exclude.mask(np.array(numbers))
-    return [episode for episode, wanted in zip(episodes, chosen, strict=True) if wanted]
+        is_selected &= ~recipe.exclude.mask(np.array(numbers))
+    return [episode for episode, selected in zip(episodes, is_selected, strict=True) if selected]

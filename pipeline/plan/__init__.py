@@ -1,1 +1,4 @@
-"""A build's second stage: splits, statistics, picture sizes, and which steps go into which shard."""
+"""A build's second stage, which decides everything before a shard is written. Start at `make_plan` in planner.py.
+
+It chooses each episode's split, measures the statistics, fixes the picture sizes, and assigns the steps to shards.
+"""

@@ -1,4 +1,4 @@
-"""Dividing episodes among shards."""
+"""Dividing a sequence of episodes among shards of a limited size."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """Steps start .. stop - 1 of an episode."""
+    """The part of an episode that goes into one shard: its steps from `start` to `stop` - 1."""
 
     episode: int
     start: int
@@ -16,21 +16,30 @@ class Piece:
         return self.stop - self.start
 
 
-def pack(episodes: Iterable[tuple[int, int, int]], limit: int) -> Iterator[list[Piece]]:
-    """Fill shards of `limit` bytes, in order, from (number, steps, bytes a step).
+def pack(episodes: Iterable[tuple[int, int, int]], max_bytes: int) -> Iterator[list[Piece]]:
+    """Fill one shard after another with episodes, in order.
 
-    An episode is cut only if it is larger than a shard. A step that is larger than a shard gets one to itself.
+    An episode is cut only if it is larger than a shard. A step that is larger than a shard gets a shard to itself.
+
+    Args:
+        episodes: For each episode, (its number, its number of steps, the bytes of one step).
+        max_bytes: The size limit of a shard.
+
+    Yields:
+        The pieces of each shard.
     """
     shard: list[Piece] = []
-    used = 0
+    shard_bytes = 0
     for number, steps, step_bytes in episodes:
-        most = max(1, limit // step_bytes)
-        for start in range(0, steps, most):
-            piece = Piece(number, start, min(start + most, steps))
-            if shard and used + len(piece) * step_bytes > limit:
+        max_steps = max(1, max_bytes // step_bytes)
+        for start in range(0, steps, max_steps):
+            piece = Piece(number, start, min(start + max_steps, steps))
+            piece_bytes = len(piece) * step_bytes
+            if shard and shard_bytes + piece_bytes > max_bytes:
                 yield shard
-                shard, used = [], 0
+                shard = []
+                shard_bytes = 0
             shard.append(piece)
-            used += len(piece) * step_bytes
+            shard_bytes += piece_bytes
     if shard:
         yield shard

@@ -1,4 +1,8 @@
-"""The usual choices for known datasets."""
+"""Choosing the preset of a build, by the name in --preset or by recognizing the dataset.
+
+A preset holds the usual choices for a known dataset: its cameras, the columns of its state and its action, and the
+transforms that bring those columns into a common form.
+"""
 
 import logging
 import re
@@ -6,12 +10,12 @@ import re
 from roboshard.config import settings
 from roboshard.errors import ConfigError, SourceError
 from roboshard.pipeline.presets import openx
-from roboshard.pipeline.presets.preset import Preset
+from roboshard.pipeline.presets.preset import PoseColumns, Preset
 from roboshard.pipeline.presets.transforms import FirstText, KeepIf
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.sources import Description
 
-__all__ = ["Preset", "choose_preset", "name_of", "presets_named"]
+__all__ = ["Preset", "choose_preset", "preset_name", "presets_named"]
 
 _DROID_IN_LEROBOT = Preset(
     cameras=("exterior_1_left", "exterior_2_left", "wrist_left"),
@@ -22,9 +26,9 @@ _DROID_IN_LEROBOT = Preset(
         KeepIf("is_episode_successful"),
         FirstText(("language_instruction", "language_instruction_2", "language_instruction_3"), "instruction"),
     ),
-    pose=(("observation.state.cartesian_position",), "euler"),
+    pose=PoseColumns(("observation.state.cartesian_position",), "euler"),
 )
-# A dataset that was released with several schemas has a preset for each, under one name.
+# These are (name, preset) pairs, since a dataset that was released with several schemas has a preset for each.
 _PRESETS = [*openx.PRESETS.items(), ("droid", _DROID_IN_LEROBOT)]
 _ALIASES = {
     "bridge_orig": "bridge_dataset",
@@ -36,50 +40,76 @@ _ALIASES = {
 _log = logging.getLogger("roboshard")
 
 
-def choose_preset(recipe: Recipe, source: Description) -> Preset:
-    """The one that is named, or else, if the source needs one, the one that knows its name and schema."""
+def choose_preset(recipe: Recipe, description: Description) -> Preset:
+    """Return the preset that applies to a source. An empty `Preset` stands for none.
+
+    Args:
+        recipe: The build's settings. A preset that it names is always used.
+        description: What the source has. If its columns follow no convention, as in RLDS, and the recipe names no
+            preset, the preset is recognized by the dataset's name and columns.
+
+    Raises:
+        ConfigError: The named preset does not exist, or needs columns that the source lacks.
+        SourceError: The source needs a preset, and none is recognized.
+    """
     if recipe.preset:
-        return _find(recipe.preset, source)
-    return _recognize(recipe, source) if source.needs_preset else Preset()
+        return _find_by_name(recipe.preset, description)
+    if description.needs_preset:
+        return _recognize(recipe, description)
+    return Preset()
 
 
-def name_of(preset: Preset) -> str | None:
+def preset_name(preset: Preset) -> str | None:
+    """Return the name under which a preset is listed, or None for the empty preset."""
     return next((name for name, known in _PRESETS if known is preset), None)
 
 
 def presets_named(name: str | None) -> list[Preset]:
-    return [preset for own, preset in _PRESETS if own == _ALIASES.get(name or "", name)]
+    """Return the presets with this name or alias, one for each schema in which the dataset was released."""
+    if name is None:
+        return []
+    name = _ALIASES.get(name, name)
+    return [preset for known_name, preset in _PRESETS if known_name == name]
 
 
-def _find(name: str, source: Description) -> Preset:
-    name = settings.choice("none", *dict(_PRESETS))("--preset", _ALIASES.get(name, name))
+def _find_by_name(name: str, description: Description) -> Preset:
+    parse_name = settings.choice("none", *dict(_PRESETS))
+    name = parse_name("--preset", _ALIASES.get(name, name))
     if name == "none":
         return Preset()
-    candidates = presets_named(name)
-    for preset in candidates:
-        if not preset.lacks(source):
+    missing = []
+    for preset in presets_named(name):
+        columns = preset.missing_columns(description)
+        if not columns:
             return preset
-    lacking = ", or else ".join(", ".join(preset.lacks(source)) for preset in candidates)
-    raise ConfigError(f"--preset {name} needs {lacking}, which this dataset does not have.")
+        missing.append(", ".join(columns))
+    raise ConfigError(f"--preset {name} needs {', or else '.join(missing)}, which this dataset does not have.")
 
 
-def _recognize(recipe: Recipe, source: Description) -> Preset:
-    fitting = {name: preset for name, preset in _PRESETS if preset.fits(source)}
-    # Many robots record the same columns with other meanings, so the schema alone is not enough.
-    known = [name for name, preset in fitting.items() if re.match(preset.named or name, source.name)]
-    if len(known) == 1:
-        _log.info("Using --preset %s, by name and schema. --preset none takes the columns as recorded.", known[0])
-        return fitting[known[0]]
-    if recipe.action and not known:
+def _recognize(recipe: Recipe, description: Description) -> Preset:
+    fitting = {name: preset for name, preset in _PRESETS if preset.fits(description)}
+    # Many robots record the same columns with other meanings, so the dataset's name must match too.
+    matches = [name for name, preset in fitting.items() if re.match(preset.name_pattern or name, description.name)]
+    if len(matches) == 1:
+        _log.info("Using --preset %s, by name and schema. --preset none takes the columns as recorded.", matches[0])
+        return fitting[matches[0]]
+    if recipe.action and not matches:  # the user has chosen the columns
         return Preset()
-    fields = [f"  {name}: {'text' if c.is_text else f'{c.width or 1} number(s)'}" for name, c in source.columns.items()]
-    fields += [
-        f"  {camera.key}: {'pictures' if camera.is_colour else camera.doubt or 'depth'}" for camera in source.cameras
-    ]
-    found = "No preset knows this schema"
-    if fitting:
-        found = (
-            f"No preset is for a dataset named {source.name!r}, though its schema is that of {' and '.join(fitting)}"
-        )
-    remedy = "Pass --preset none with --action, --state and --cameras, each a list of these, or name a --preset."
-    raise SourceError("\n".join((f"{found}. Its fields are:", *fields, remedy)))
+    raise _unrecognized_error(description, list(fitting))
+
+
+def _unrecognized_error(description: Description, fitting_presets: list[str]) -> SourceError:
+    """Make the error that lists the source's fields, so that the user can choose among them."""
+    problem = "No preset knows this schema"
+    if fitting_presets:
+        names = " and ".join(fitting_presets)
+        problem = f"No preset is for a dataset named {description.name!r}, though its schema is that of {names}"
+    lines = [f"{problem}. Its fields are:"]
+    for name, column in description.columns.items():
+        content = "text" if column.is_text else f"{column.width or 1} number(s)"
+        lines.append(f"  {name}: {content}")
+    for camera in description.cameras:
+        content = "pictures" if camera.is_colour else (camera.doubt or "depth")
+        lines.append(f"  {camera.key}: {content}")
+    lines.append("Pass --preset none with --action, --state and --cameras, each a list of these, or name a --preset.")
+    return SourceError("\n".join(lines))

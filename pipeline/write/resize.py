@@ -1,4 +1,7 @@
-"""Scaling pictures to their stored size, with the same bytes on every processor."""
+"""Turning decoded pictures and depth maps into what a shard stores: upright, in RGB order and at the stored size.
+
+The scaler's settings give the same bytes on every processor, because a version's id depends on them.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,21 +15,32 @@ from roboshard.transforms.geometry import Pixels, Size, centre, scaled_size
 
 
 class Resizer:
-    """For one camera: a reformatter is fast only while its input keeps the same size and format.
+    """Resizes the pictures of one colour camera.
 
-    Arrays that need no scaling need no PyAV either, so `make gpu-check` can build its store without it.
+    Each camera needs its own, since PyAV's scaler is fast only while its input keeps the same size and pixel format.
+    PyAV is imported on first use. So arrays that need no scaling, such as those of `make gpu-check`, work without it.
+
+    Args:
+        target: The stored (height, width).
+        mode: How a picture of another aspect ratio is fitted: "stretch", "pad" or "crop".
+        bgr: Whether to swap red and blue.
+        upside_down: Whether to reverse the rows.
     """
 
     def __init__(self, target: Size, mode: str, bgr: bool = False, upside_down: bool = False) -> None:
         self._target = target
         self._mode = mode
-        self._is_reversed = bgr or upside_down
-        self._order = (slice(None, None, -1 if upside_down else 1), slice(None), slice(None, None, -1 if bgr else 1))
+        self._needs_flip = bgr or upside_down
+        self._row_step = -1 if upside_down else 1
+        self._channel_step = -1 if bgr else 1
 
     def __call__(self, picture: Picture) -> Pixels:
-        size = scaled_size(size_of(picture), self._target, self._mode)
-        if self._is_reversed:
-            picture = (picture if isinstance(picture, np.ndarray) else self._scale(picture, *size))[self._order]
+        """Turn a video frame, or a uint8 array (H, W, 3), into uint8 RGB (height, width, 3) of the target size."""
+        size = scaled_size(size_of(picture), self._target, self._mode)  # before any padding or cropping
+        if self._needs_flip:
+            if not isinstance(picture, np.ndarray):  # only an array can be flipped
+                picture = self._scale(picture, *size)
+            picture = picture[:: self._row_step, :, :: self._channel_step]
         if isinstance(picture, np.ndarray):
             if picture.shape[:2] == self._target and picture.flags.c_contiguous:
                 return picture
@@ -45,24 +59,33 @@ class Resizer:
 
         from roboshard.pipeline.sources.video import EXACT_SCALING
 
-        frame = (
-            VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
-            if isinstance(picture, np.ndarray)
-            else picture
-        )
+        if isinstance(picture, np.ndarray):
+            picture = VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
         # swscale honours a frame's colour tags, and takes an untagged one for limited-range BT.601, as LeRobot writes.
-        scaled = self._reformatter.reformat(frame, width, height, "rgb24", interpolation=EXACT_SCALING, threads=1)
+        scaled = self._reformatter.reformat(picture, width, height, "rgb24", interpolation=EXACT_SCALING, threads=1)
         pixels: Pixels = scaled.to_ndarray()
         return pixels
 
 
 @dataclass(frozen=True)
 class DepthResizer:
+    """Resizes the depth maps of one camera, and converts them to millimetres.
+
+    Attributes:
+        target: The stored (height, width).
+        mode: How a map of another aspect ratio is fitted: "stretch", "pad" or "crop".
+        unit: The metres that a value of 1 stands for in the source.
+        upside_down: Whether to reverse the rows.
+    """
+
     target: Size
     mode: str
-    unit: float  # the metres in a value of 1
+    unit: float
     upside_down: bool = False
 
     def __call__(self, depth: Picture) -> Millimetres:
-        values = np.asarray(depth)[:: -1 if self.upside_down else 1]
+        """Turn a depth map (H, W) in the source's unit into uint16 millimetres of the target size."""
+        values = np.asarray(depth)
+        if self.upside_down:
+            values = values[::-1]
         return to_millimetres(resized_depth(values, self.target, self.mode), self.unit)

@@ -192,7 +192,7 @@ def test_a_robot_gets_the_gripper_as_it_was_recorded(run, libero, tmp_path, stor
         with pytest.raises(ConfigError, match=r"translation\[0\].* are displacements"):
             ShardLoader(ref, 4, stride=2)
     with monkeypatch.context() as patch:  # as format 1 first built from a version
-        patch.setattr("roboshard.pipeline.finalize._only_if_used", lambda *_: {})
+        patch.setattr("roboshard.pipeline.finalize._optional_recipe_entries", lambda *_: {})
         curated = build(built.ref, store)
     assert robot_of(curated, tmp_path).denormalize_action(read_all(curated)["action"])[:, 6].tolist() == [-1, 1, 1, -1]
 

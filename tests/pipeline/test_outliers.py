@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from roboshard import SourceError
-from roboshard.pipeline.outliers import far_out
+from roboshard.pipeline.outliers import find_extreme_values
 from roboshard.store import load_version
 from testkit.support import build
 from tests import formats
@@ -33,7 +33,8 @@ def test_one_action_of_a_million(format, tmp_path, store):
 
 def found(column):
     episodes = dict(enumerate(np.split(np.float32(column)[:, None], 10)))
-    return [each.episode for each in far_out({number: own.copy for number, own in episodes.items()}, [0])]
+    readers = {number: values.copy for number, values in episodes.items()}
+    return [outlier.episode for outlier in find_extreme_values(readers, dimensions=[0])]
 
 
 def test_what_is_far_out_and_what_is_only_large():

@@ -112,7 +112,7 @@ def once_writing_begins(monkeypatch, change):
     def changed_first(*arguments):
         monkeypatch.setattr(sharding.Sharder, "_write", write)
         change()
-        write(*arguments)
+        return write(*arguments)
 
     monkeypatch.setattr(sharding.Sharder, "_write", changed_first)
 

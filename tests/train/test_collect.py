@@ -83,7 +83,7 @@ def test_of_two_appends_at_once_one_is_refused(recording, store, monkeypatch):
         monkeypatch.undo()
         build(recording, store, append_to=store, episodes=2)
 
-    monkeypatch.setattr("roboshard.pipeline.appending.Append.begin", overtaken)
+    monkeypatch.setattr("roboshard.pipeline.append.Append.begin", overtaken)
     with pytest.raises(StoreError, match="Moving the tag would drop"):
         build(recording, store, append_to=store, episodes=3)
     assert_right(build(recording, store, append_to=store, episodes=3), recording)
