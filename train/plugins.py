@@ -1,4 +1,4 @@
-"""A user's own classes, named as MODULE:CLASS."""
+"""Imports a user's code by name: a policy or a PPO model given as MODULE:CLASS, or an environment's module."""
 
 import os
 import re
@@ -8,12 +8,12 @@ from typing import Any
 
 from roboshard.errors import ConfigError
 
-NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
+CLASS_REFERENCE = re.compile(r"(?P<module>\w+(?:\.\w+)*):(?P<class_name>\w+)")
 
 
 def import_from_here(name: str) -> Any:
-    """A module that is installed or in the current folder."""
-    if os.getcwd() not in sys.path:
+    """Import a module that is installed or lies in the current folder. Raises ConfigError if that fails."""
+    if os.getcwd() not in sys.path:  # An installed command, unlike `python -m`, does not search the current folder.
         sys.path.append(os.getcwd())
     try:
         return import_module(name)
@@ -22,9 +22,12 @@ def import_from_here(name: str) -> Any:
 
 
 def find_class(name: str, base: type) -> Any:
-    if not (match := NAME.fullmatch(name)):
+    """Import the class that `name` gives as MODULE:CLASS. Raises ConfigError unless it is a subclass of `base`."""
+    match = CLASS_REFERENCE.fullmatch(name)
+    if not match:
         raise ConfigError(f"{name!r} is not of the form MODULE:CLASS.")
-    found = getattr(import_from_here(match[1]), match[2], None)
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise ConfigError(f"{match[1]} has no subclass of {base.__name__} named {match[2]}.")
-    return found
+    module = import_from_here(match["module"])
+    user_class = getattr(module, match["class_name"], None)
+    if not (isinstance(user_class, type) and issubclass(user_class, base)):
+        raise ConfigError(f"{match['module']} has no subclass of {base.__name__} named {match['class_name']}.")
+    return user_class

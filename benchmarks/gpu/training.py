@@ -19,11 +19,11 @@ from benchmarks.measure import Result, in_turns
 from roboshard.loaders import ShardLoader
 from roboshard.machine import cores
 from roboshard.train import fit, load_policy
-from roboshard.train.loop.data import Data
+from roboshard.train.loop.data import TrainingData
 from roboshard.train.loop.learner import DivergedError
 from roboshard.train.loop.plan import make_plan
 from roboshard.train.loop.trainer import Trainer
-from roboshard.train.loop.world import join
+from roboshard.train.loop.world import join_world
 from roboshard.train.runs.folder import Run
 from roboshard.train.runs.records import read_metrics
 
@@ -127,7 +127,7 @@ def _forget_earlier_cases():
 def _trainer(bench, case):
     _forget_earlier_cases()
     plan = make_plan(case.options(bench))
-    with join(plan.config.gpus) as world, contextlib.closing(Data(plan, world)) as data:
+    with join_world(plan.config.gpus) as world, contextlib.closing(TrainingData(plan, world)) as data:
         yield Trainer(plan, world, data), data.batches()
 
 
@@ -135,7 +135,7 @@ def _turn(learner, batches, steps):
     """The trainer's own line of metrics for so many steps."""
     for _ in range(steps):
         learner.take_step(batches, asked_to_stop=bool)
-    return learner.close_window()
+    return learner.collect_metrics()
 
 
 def _stalls(learner, batches, steps):
@@ -145,7 +145,7 @@ def _stalls(learner, batches, steps):
         for _ in range(steps):
             learner.take_step(batches, asked_to_stop=bool)
         torch.cuda.set_sync_debug_mode("default")
-    learner.close_window()
+    learner.collect_metrics()
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 

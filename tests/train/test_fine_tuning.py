@@ -102,7 +102,7 @@ def test_a_policy_with_windows_remembers_on_the_robot_what_it_saw_in_training(ru
     images = dict.fromkeys(("front", "wrist"), np.zeros((4, 4, 3), np.uint8))
     actions = [robot({"images": images, "state": state, "instruction": ""}) for state in raw]
     np.testing.assert_allclose(actions, expected, atol=1e-4)
-    assert load_policy(fit(arm, tmp_path / "tuned", init=tmp_path, steps=1, num_workers=1).run).reach == 2
+    assert load_policy(fit(arm, tmp_path / "tuned", init=tmp_path, steps=1, num_workers=1).run).history_steps == 2
 
 
 @pytest.mark.slow

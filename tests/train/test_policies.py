@@ -20,7 +20,7 @@ from roboshard.train import fit, load_policy
 from roboshard.train.demo.record import record
 from roboshard.train.policies import BUILT_IN, noise, vision
 from roboshard.train.policies.base import PolicySpec
-from roboshard.train.policies.text import PRETRAINED, Instructions
+from roboshard.train.policies.text import DEFAULT_PRETRAINED_ENCODER, InstructionEncoder
 from testkit import wan
 from testkit.recordings import Recording
 from testkit.support import build, metrics
@@ -121,7 +121,9 @@ def test_the_backbone_is_torchvisions_resnet_with_the_weights_of_a_file(tmp_path
     save_file(theirs.state_dict(), tmp_path / "resnet.safetensors")
     ours = vision.Backbone("base")
     ours.load_pretrained(str(tmp_path / "resnet.safetensors"))
-    normalized = (images[:, 0].permute(0, 2, 3, 1) / 255 - torch.tensor(vision.MEAN)) / torch.tensor(vision.STD)
+    normalized = (images[:, 0].permute(0, 2, 3, 1) / 255 - torch.tensor(vision.IMAGENET_MEAN)) / torch.tensor(
+        vision.IMAGENET_STD
+    )
     expected = torch.nn.Sequential(*list(theirs.eval().children())[:-2])(normalized.permute(0, 3, 1, 2))
     torch.testing.assert_close(ours(images), expected, atol=1e-3, rtol=1e-4)
 
@@ -137,8 +139,8 @@ def test_the_default_flow_policy_with_its_real_pretrained_parts(arm, tmp_path):
     from huggingface_hub import hf_hub_download
 
     model = load_policy(run).model
-    assert model.spec.text_encoder == PRETRAINED
-    imagenet = load_file(hf_hub_download(vision.IMAGENET, "model.safetensors"))
+    assert model.spec.text_encoder == DEFAULT_PRETRAINED_ENCODER
+    imagenet = load_file(hf_hub_download(vision.IMAGENET_WEIGHTS, "model.safetensors"))
     assert torch.equal(model.backbone.layer4[1].conv2.weight, imagenet["layer4.1.conv2.weight"])
     texts = model.prepare({"instruction": ["lift the red cup", "raise the red mug", "open the third drawer"]})["text"]
     lift, *others = texts.mean(1)
@@ -171,11 +173,11 @@ def test_instructions_are_encoded_before_training_or_else_together(tmp_path, mon
     spec, words = replace(SPEC, text_encoder=str(tmp_path)), wan.WORDS[3:]
     texts = [" ".join(chosen) for count in range(1, 6) for chosen in itertools.product(words, repeat=count)]
     batch, passes = {"instruction": texts[:9000:300]}, []
-    alone = [Instructions(spec, 8).prepare({"instruction": [each]})["text"][0] for each in batch["instruction"]]
+    alone = [InstructionEncoder(spec, 8).prepare({"instruction": [each]})["text"][0] for each in batch["instruction"]]
     if not room:
-        monkeypatch.setattr("roboshard.train.policies.text._MOST_KEPT", 1)
-    reader = Instructions(spec, 8)
-    reader.expect(texts, same_length=False)
+        monkeypatch.setattr("roboshard.train.policies.text._MAX_CACHE_BYTES", 1)
+    reader = InstructionEncoder(spec, 8)
+    reader.precompute(texts, same_length=False)
     reader._frozen._model.register_forward_hook(lambda *_: passes.append(1))
     prepared = reader.prepare(batch)
     assert len(passes) == (0 if room else 1)
@@ -185,15 +187,15 @@ def test_instructions_are_encoded_before_training_or_else_together(tmp_path, mon
 
 
 def test_a_compiled_step_gets_one_length_of_text_and_the_same_meaning():
-    words, batch = Instructions(SPEC, 8), {"instruction": ["turn left", "stack"]}
+    words, batch = InstructionEncoder(SPEC, 8), {"instruction": ["turn left", "stack"]}
     before = words(words.prepare(batch))[1]
-    words.expect(["stack", "lift the red cup slowly", "turn left"], same_length=True)
+    words.precompute(["stack", "lift the red cup slowly", "turn left"], same_length=True)
     assert words.prepare(batch)["text_mask"].int().tolist() == [[1, 1, 0, 0, 0], [1, 0, 0, 0, 0]]
     torch.testing.assert_close(words(words.prepare(batch))[1], before)
 
 
 def test_words_keep_their_order_in_any_script():
-    words = Instructions(SPEC, 8)
+    words = InstructionEncoder(SPEC, 8)
     texts = ["red on blue", "blue on red", "", "拿起红块", "拿起蓝块", "long " * 999, "Red, on  BLUE!"]
     *distinct, same = words(words.prepare({"instruction": texts}))[1]
     assert torch.pdist(torch.stack(distinct)).min() > 0.01

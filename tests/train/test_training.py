@@ -20,7 +20,7 @@ from roboshard.cli.main import main
 from roboshard.train import fit, load_policy
 from roboshard.train.loop import world
 from roboshard.train.loop.config import TrainConfig
-from roboshard.train.loop.data import Data
+from roboshard.train.loop.data import TrainingData
 from roboshard.train.loop.learner import DivergedError, learning_rate
 from roboshard.train.loop.plan import make_plan
 from roboshard.train.loop.trainer import Trainer
@@ -205,11 +205,11 @@ def test_a_bad_step_that_is_noticed_late_changes_no_weight_and_is_the_one_named(
     with pytest.raises(DivergedError) as at_once:
         fit(arm, tmp_path / "a", save_freq=1, **options)
     plan, alone = make_plan({"refs": arm, "output": tmp_path / "b", **options, "log_freq": 100}), world.World(CPU)
-    with contextlib.closing(Data(plan, alone)) as data, pytest.raises(DivergedError) as late:
+    with contextlib.closing(TrainingData(plan, alone)) as data, pytest.raises(DivergedError) as late:
         trainer = Trainer(plan, alone, data)
         trainer.run(None, lambda: False)
     good = Run(tmp_path / "a").steps()[-1]
-    assert (str(late.value), trainer.learner.step, data.seen) == (str(at_once.value), good, 4 * (good + 2))
+    assert (str(late.value), trainer.learner.step, data.samples_seen) == (str(at_once.value), good, 4 * (good + 2))
     torch.testing.assert_close(dict(trainer.policy.state_dict()), weights(tmp_path / "a", good), rtol=0, atol=0)
 
 
@@ -315,7 +315,7 @@ def test_a_samples_noise_follows_its_position_in_the_interleaved_order(arm, tmp_
     def seeds(batch_size, rank, ranks, state=None):
         plan = make_plan({"refs": arm, "output": tmp_path, **SMALL, "order": "interleaved", "batch_size": batch_size})
         with mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(ranks)):
-            data = Data(plan, world.World(CPU, rank, ranks))
+            data = TrainingData(plan, world.World(CPU, rank, ranks))
         with contextlib.closing(data):
             state = state or data.loader.state_dict()
             data.loader.load_state_dict(state)

@@ -1,9 +1,14 @@
-"""Judging a policy without a simulator: its chunks against recorded ones, from what a robot would have shown it."""
+"""Scores a policy on recorded data, with no simulator, for `roboshard eval --data`.
 
+Each chosen step is given to the policy as the raw observation that a robot would give it, and the predicted chunk is
+compared with the actions that were recorded next. The baseline is the error of a policy that stays still. In shapes,
+K is the number of actions in a chunk, and A the number of dimensions of an action.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,135 +23,271 @@ from roboshard.store.version import Version
 from roboshard.train.deploy.inference import Controller, Observation
 from roboshard.transforms.normalization import Floats
 
-_BATCH = 32
-_DRAWN_EPISODES = 3
-_DRAWN_CHUNKS = 40  # of each
+_BATCH_SIZE = 32
+_FPS_TOLERANCE = 0.001  # the relative difference up to which two frame rates count as the same
+_MAX_PRINTED_STEPS = 16  # rows for the steps of a chunk, in the printed table
+_TRACED_EPISODES = 3
+_MAX_CHUNKS_PER_TRACE = 40
 
 
 @dataclass(frozen=True)
-class Errors:
+class ActionErrors:
     """Mean absolute errors, in the recorded units."""
 
     policy: float
-    still: float  # of a policy that stays where it is
+    still: float  # the error of the baseline that stays still
 
 
 @dataclass(frozen=True)
 class OfflineScore:
+    """The result of `score`. The field names are the keys that `roboshard eval --json` prints.
+
+    Attributes:
+        ref: The data, as STORE@ID.
+        split: "val", "train" or "all".
+        samples: The number of steps at which a chunk was predicted.
+        mean: The errors over all dimensions and all steps of the chunk.
+        by_dimension: The name and the errors of each dimension of the action.
+        by_step: The errors at each step of the chunk.
+    """
+
     ref: str
     split: str
     samples: int
-    mean: Errors
-    by_dimension: list[tuple[str, Errors]]
-    by_step: list[Errors]  # of the chunk
+    mean: ActionErrors
+    by_dimension: list[tuple[str, ActionErrors]]
+    by_step: list[ActionErrors]
 
     def __str__(self) -> str:
-        steps = [(f"step {step}", errors) for step, errors in enumerate(self.by_step)]
-        rows = [("all", self.mean), *self.by_dimension, *steps[:: -(-len(steps) // 16)]]
+        step_rows = [(f"step {step}", errors) for step, errors in enumerate(self.by_step)]
+        spacing = math.ceil(len(step_rows) / _MAX_PRINTED_STEPS)
+        rows = [("all", self.mean), *self.by_dimension, *step_rows[::spacing]]
         width = max(len(name) for name, _ in rows)
-        heading = f"Mean absolute errors in the recorded units, on {self.samples:,} {self.split} samples of {self.ref}"
-        lines = [f"{name:<{width}}{errors.policy:>12.4g}{errors.still:>15.4g}" for name, errors in rows]
-        return "\n".join((heading, f"{'':<{width}}{'policy':>12}{'staying still':>15}", *lines))
+        lines = [
+            f"Mean absolute errors in the recorded units, on {self.samples:,} {self.split} samples of {self.ref}",
+            f"{'':<{width}}{'policy':>12}{'staying still':>15}",
+        ]
+        for name, errors in rows:
+            lines.append(f"{name:<{width}}{errors.policy:>12.4g}{errors.still:>15.4g}")
+        return "\n".join(lines)
+
+
+class PredictedChunk(NamedTuple):
+    """A prediction, cut off at the episode's end."""
+
+    steps: Array  # the step of the episode that each action is for
+    actions: Floats  # (len(steps), A)
 
 
 @dataclass(frozen=True)
-class Trace:
-    """One episode, for a plot."""
+class EpisodeTrace:
+    """One episode's recorded actions and some chunks that were predicted in it, for `plots.py` to draw."""
 
-    episode: int
+    episode: int  # its number
     recorded: Floats  # (steps, A)
-    chunks: list[tuple[Array, Floats]]  # the steps of each predicted chunk, and its actions
+    chunks: list[PredictedChunk]
 
 
 class Replay:
-    """A version's steps, as a robot would show them to this policy.
+    """Feeds a version's recorded steps to a policy, as a robot would.
 
     Args:
-        controller: The policy.
-        version: The recordings.
-        stride: The steps that one of the policy's stands for.
-        action_kind: "position" or "velocity", if the run was told. Otherwise each dimension is judged by itself.
+        controller: The result of `load_policy`.
+        version: The recorded data.
+        stride: The number of recorded steps between two of the policy's actions, as in its training.
+        action_kind: The run's `--action-kind`, "position" or "velocity". With None, the kind of each dimension is
+            inferred from its name and its values.
+
+    Attributes:
+        action_names: The name of each dimension that the policy predicts, in the recorded order.
+
+    Raises:
+        ConfigError: If the version has other dimensions or another frame rate than the policy was trained on.
     """
 
     def __init__(self, controller: Controller, version: Version, stride: int, action_kind: str | None) -> None:
-        self._controller, self._version, self._stride = controller, version, stride
-        preprocessor, spec = controller.preprocessor, controller.model.spec
-        self._kept = sorted(preprocessor.action_order) or list(range(preprocessor.action.width))
-        self._check()
-        self.names = [version.manifest.action.names[place] for place in self._kept]
-        self._layer = version.layer("clip") if spec.observe == "latents" or spec.text_encoder == "stored" else None
-        view = open_view(version, str(version), ViewOptions(split="all", layer="clip" if self._layer else None))
-        actions = Actions(view)
-        moving = [place for place in self._kept if action_kind == "velocity" and not actions.is_gripper(place)]
-        self._is_change = np.isin(self._kept, moving if action_kind else actions.changes())
+        self._controller = controller
+        self._preprocessor = controller.preprocessor
+        self._spec = controller.model.spec
+        self._version = version
+        self._stride = stride
+        self._check_dimensions()
+        self._check_fps()
 
-    def _check(self) -> None:
-        preprocessor, manifest = self._controller.preprocessor, self._version.manifest
+        # The recorded dimensions that the policy predicts. Training may have dropped some.
+        action_order = self._preprocessor.action_order
+        self._action_indices = sorted(action_order) if action_order else list(range(self._preprocessor.action.width))
+        self.action_names = [version.manifest.action.names[index] for index in self._action_indices]
+        # The clip layer holds the version's precomputed video latents and instruction embeddings.
+        needs_layer = self._spec.observe == "latents" or self._spec.text_encoder == "stored"
+        self._layer = version.layer("clip") if needs_layer else None
+        self._is_motion = np.isin(self._action_indices, self._motion_dimensions(action_kind))
+
+    def _check_dimensions(self) -> None:
         for track in ("state", "action"):
-            trained, order = getattr(preprocessor, track).names, getattr(preprocessor, f"{track}_order")
-            names = getattr(manifest, track).names
-            if [names[place] for place in order or range(len(trained)) if place < len(names)] != trained:
-                raise ConfigError(f"The policy's {track} is {trained}, and that of {self._version} is {names}.")
-        if manifest.fps and preprocessor.fps and abs(manifest.fps / self._stride / preprocessor.fps - 1) > 0.001:
-            found = f"The policy was trained on {preprocessor.fps * self._stride:g} fps"
-            raise ConfigError(f"{found}, and {self._version} has {manifest.fps:g}.")
+            trained_names = getattr(self._preprocessor, track).names
+            recorded_names = getattr(self._version.manifest, track).names
+            indices = getattr(self._preprocessor, f"{track}_order") or range(len(trained_names))
+            names_in_trained_order = [recorded_names[index] for index in indices if index < len(recorded_names)]
+            if names_in_trained_order != trained_names:
+                raise ConfigError(
+                    f"The policy's {track} is {trained_names}, and that of {self._version} is {recorded_names}."
+                )
 
-    def recorded(self, episode: Playback) -> Floats:
-        """Its actions (steps, A) as the robot recorded them, which undoes a preset's gripper."""
-        actions = episode.track("action")[:, self._kept]
-        if gripper := self._controller.preprocessor.gripper:
-            place, at_0, at_1 = gripper
-            actions[:, place] = at_0 + (at_1 - at_0) * actions[:, place]
+    def _check_fps(self) -> None:
+        recorded_fps = self._version.manifest.fps
+        if not recorded_fps or not self._preprocessor.fps:
+            return
+        trained_fps = self._preprocessor.fps * self._stride  # The preprocessor has the rate after the stride.
+        if abs(recorded_fps / trained_fps - 1) > _FPS_TOLERANCE:
+            raise ConfigError(
+                f"The policy was trained on {trained_fps:g} fps, and {self._version} has {recorded_fps:g}."
+            )
+
+    def _motion_dimensions(self, action_kind: str | None) -> list[int]:
+        """The dimensions of the action that are displacements or velocities, and not target positions."""
+        view_options = ViewOptions(split="all", layer="clip" if self._layer else None)
+        actions = Actions(open_view(self._version, str(self._version), view_options))
+        if not action_kind:
+            return actions.changes()
+        if action_kind == "velocity":
+            return [index for index in self._action_indices if not actions.is_gripper(index)]
+        return []
+
+    def recorded_actions(self, episode: Playback) -> Floats:
+        """The episode's actions (steps, A) as the robot recorded them."""
+        actions = episode.track("action")[:, self._action_indices]
+        if self._preprocessor.gripper:  # A preset stored the gripper rescaled to run from 0 to 1, which is undone here.
+            index, recorded_for_0, recorded_for_1 = self._preprocessor.gripper
+            actions[:, index] = recorded_for_0 + (recorded_for_1 - recorded_for_0) * actions[:, index]
         return actions
 
-    def still(self, recorded: Floats, step: int) -> Floats:
-        """The action that moves nothing: no displacement or velocity, and else the last command again."""
-        return np.where(self._is_change, 0, recorded[max(step - self._stride, 0)])
+    def still_action(self, recorded_actions: Floats, step: int) -> Floats:
+        """The action (A,) that moves nothing: 0 for a displacement or a velocity, and else the previous action."""
+        previous_action = recorded_actions[max(step - self._stride, 0)]
+        return np.where(self._is_motion, 0, previous_action)
 
-    def steps(self, episode: Playback) -> range:
-        """Those that can be shown."""
-        return range(0, episode.length, (self._layer and self._layer.stride) or 1)
+    def observable_steps(self, episode: Playback) -> range:
+        """The steps that the policy can be given. A clip layer may have latents only for every n-th step."""
+        if self._layer and self._layer.stride:
+            return range(0, episode.length, self._layer.stride)
+        return range(episode.length)
 
     def chunk_steps(self, episode: Playback, step: int) -> Array:
-        return np.arange(step, episode.length, self._stride)[: self._controller.model.spec.chunk]
+        """The steps that the actions of a chunk predicted at `step` are for, up to the episode's end."""
+        return np.arange(step, episode.length, self._stride)[: self._spec.chunk]
 
-    def _seen(self, episode: Playback, step: int) -> dict[str, Any]:
-        fields = self._version.manifest.fields if self._controller.model.spec.cameras else ()
+    def predict(self, episode: Playback, steps: Sequence[int]) -> Iterator[Floats]:
+        """Yield the policy's chunk (K, A) at each of these steps."""
+        for start in range(0, len(steps), _BATCH_SIZE):
+            observations = [self._observation(episode, step) for step in steps[start : start + _BATCH_SIZE]]
+            yield from self._controller.chunks(observations)
+
+    def _observation(self, episode: Playback, step: int) -> Observation:
+        row = episode.start + step  # the step's index in the whole version
+        observation = self._sensor_values(episode, step)
+        observation["instruction"] = self._version.instructions_at(np.array([row]))[0]
+        observation["history"] = self._history(episode, step)
+        if self._layer and self._layer.text:
+            observation["prompt_emb"] = self._version.prompt_embedding(self._layer.text, row)
+        if self._spec.observe == "latents":
+            observation["latent"] = self._first_latent_frame(episode, step)
+        return observation
+
+    def _sensor_values(self, episode: Playback, step: int) -> dict[str, Any]:
+        """A step's images, state and extra tracks. A camera whose video is missing gives a black image."""
+        fields = self._version.manifest.fields if self._spec.cameras else ()
         (arrays,) = episode.fields([step], range(len(fields)))
         images = {}
         for field, array in zip(fields, arrays, strict=True):
             images[field.camera.name] = np.zeros(field.shape, field.dtype) if array is None else array
-        tracks = {name: episode.track(name)[step] for name in self._controller.preprocessor.track_widths}
+        tracks = {name: episode.track(name)[step] for name in self._preprocessor.track_widths}
         return {"images": images, "state": episode.track("state")[step], **tracks}
 
-    def _observation(self, episode: Playback, step: int) -> Observation:
-        version, row = self._version, episode.start + step
-        observation = self._seen(episode, step) | {"instruction": version.instructions_at(np.array([row]))[0]}
-        earlier = range(step - self._stride, -1, -self._stride)[: self._controller.reach][::-1]
-        observation["history"] = [self._seen(episode, at) | {"action": self.recorded(episode)[at]} for at in earlier]
-        if self._layer and self._layer.text:
-            observation["prompt_emb"] = version.prompt_embedding(self._layer.text, row)
-        if self._controller.model.spec.observe == "latents":
-            observation["latent"] = self._latent(episode, step)
-        return observation
+    def _history(self, episode: Playback, step: int) -> list[Observation]:
+        """The earlier steps that the policy looks back on, oldest first, each with its recorded action."""
+        latest_first = range(step - self._stride, -1, -self._stride)[: self._controller.history_steps]
+        return [
+            self._sensor_values(episode, earlier) | {"action": self.recorded_actions(episode)[earlier]}
+            for earlier in reversed(latest_first)
+        ]
 
-    def _latent(self, episode: Playback, step: int) -> Array:
-        layer, spec = self._layer, self._controller.model.spec
+    def _first_latent_frame(self, episode: Playback, step: int) -> Array:
+        """The first frame (cameras, C, h, w) of the clip that begins at this step. A missing camera has zeros."""
+        layer = self._layer
+        trained_shape = self._spec.latent_shape
         assert layer
-        assert spec.latent_shape
-        cameras, channels, times, *sides = spec.latent_shape
-        if (stored := (len(layer.cameras), *layer.latent_shape(times))) != spec.latent_shape:
-            raise ConfigError(f"The policy observes latents of {spec.latent_shape}, and the layer has {stored}.")
-        entry, latent = episode.record(layer, step), np.zeros((cameras, channels, *sides), np.float32)
+        assert trained_shape
+        cameras, channels, frames, height, width = trained_shape
+        stored_shape = (len(layer.cameras), *layer.latent_shape(frames))
+        if stored_shape != trained_shape:
+            raise ConfigError(f"The policy observes latents of {trained_shape}, and the layer has {stored_shape}.")
+
+        index_entry = episode.record(layer, step)
+        stored_cameras = np.flatnonzero(index_entry["length"][:cameras]).tolist()
+        latent = np.zeros((cameras, channels, height, width), np.float32)
         with RangeReader(self._version, layer.shards) as reader:
-            for camera in np.flatnonzero(entry["length"][:cameras]).tolist():
-                latent[camera] = reader.latent(layer, entry, camera)[:, 0]
+            for camera in stored_cameras:
+                latent[camera] = reader.latent(layer, index_entry, camera)[:, 0]
         return latent
 
-    def predict(self, episode: Playback, steps: Sequence[int]) -> Iterator[Floats]:
-        remaining = iter(steps)
-        while batch := list(islice(remaining, _BATCH)):
-            yield from self._controller.chunks([self._observation(episode, step) for step in batch])
+
+def score(replay: Replay, version: Version, split: str, samples: int) -> OfflineScore:
+    """Measure the policy's errors, and those of staying still.
+
+    Args:
+        replay: The policy and the data.
+        version: The version that `replay` was made with.
+        split: "val", "train" or "all".
+        samples: The most steps to predict at. They are evenly spaced over the whole split.
+
+    Raises:
+        ConfigError: If the split has no episode.
+    """
+    episodes = _episodes(version, split)
+    chosen_steps = _evenly_spaced_steps(replay, episodes, samples)
+    sample_count = sum(len(steps) for steps in chosen_steps)
+    sums_by_episode = []
+    counts_by_episode = []
+    with Progress("predicting", sample_count, "samples") as progress:
+        for episode, steps in zip(episodes, chosen_steps, strict=True):
+            if steps:
+                episode_sums, episode_counts = _sum_errors(replay, episode, steps)
+                sums_by_episode.append(episode_sums)
+                counts_by_episode.append(episode_counts)
+                progress.advance(len(steps))
+
+    counts = np.sum(counts_by_episode, axis=0)
+    is_reached = counts > 0  # If every episode is shorter than a chunk, its last steps have nothing to compare with.
+    counts = counts[is_reached]
+    sums = np.sum(sums_by_episode, axis=0)[:, is_reached]
+    by_dimension = sums.sum(axis=1) / counts.sum()  # (2, A)
+    by_step = sums.mean(axis=2) / counts  # (2, K)
+    dimension_errors = [ActionErrors(*pair) for pair in by_dimension.T.tolist()]
+    return OfflineScore(
+        ref=str(version),
+        split=split,
+        samples=sample_count,
+        mean=ActionErrors(*by_dimension.mean(axis=1).tolist()),
+        by_dimension=list(zip(replay.action_names, dimension_errors, strict=True)),
+        by_step=[ActionErrors(*pair) for pair in by_step.T.tolist()],
+    )
+
+
+def traces(replay: Replay, version: Version, split: str) -> list[EpisodeTrace]:
+    """Predict chunks along the split's first few episodes, far enough apart not to overlap in a plot."""
+    episode_traces = []
+    for episode in _episodes(version, split)[:_TRACED_EPISODES]:
+        observable = replay.observable_steps(episode)
+        chunk_span = int(replay.chunk_steps(episode, 0)[-1]) + 1  # in recorded steps
+        spacing = max(math.ceil(chunk_span / observable.step), math.ceil(len(observable) / _MAX_CHUNKS_PER_TRACE))
+        starts = observable[::spacing]
+        chunks = []
+        for start, actions in zip(starts, replay.predict(episode, starts), strict=True):
+            steps = replay.chunk_steps(episode, start)
+            chunks.append(PredictedChunk(steps, actions[: len(steps)]))
+        episode_traces.append(EpisodeTrace(episode.number, replay.recorded_actions(episode), chunks))
+    return episode_traces
 
 
 def _episodes(version: Version, split: str) -> list[Playback]:
@@ -156,54 +297,34 @@ def _episodes(version: Version, split: str) -> list[Playback]:
     return [Playback.of(version, number) for number in numbers.tolist()]
 
 
-def score(replay: Replay, version: Version, split: str, samples: int) -> OfflineScore:
-    """On so many evenly spaced steps of the split."""
-    episodes = _episodes(version, split)
-    ends = np.cumsum([len(replay.steps(episode)) for episode in episodes])
-    chosen = np.unique(np.linspace(0, ends[-1] - 1, min(samples, ends[-1])).round().astype(int))
-    sums, counts = [], []
-    with Progress("predicting", len(chosen), "samples") as progress:
-        for place, own in groupby(chosen.tolist(), lambda sample: int(ends.searchsorted(sample, side="right"))):
-            episode = episodes[place]
-            steps = [replay.steps(episode)[sample - ends[place]] for sample in own]
-            errors, real = _errors(replay, episode, steps)
-            sums.append(errors)
-            counts.append(real)
-            progress.advance(len(steps))
-    total, count = np.sum(sums, axis=0), np.sum(counts, axis=0)
-    total, count = total[:, count > 0], count[count > 0]  # no episode may be as long as a chunk
-    by_dimension = total.sum(axis=1) / count.sum()
-    return OfflineScore(
-        str(version),
-        split,
-        len(chosen),
-        Errors(*by_dimension.mean(axis=1).tolist()),
-        [(name, Errors(*pair)) for name, pair in zip(replay.names, by_dimension.T.tolist(), strict=True)],
-        [Errors(*pair) for pair in (total.mean(axis=2) / count).T.tolist()],
-    )
+def _evenly_spaced_steps(replay: Replay, episodes: list[Playback], samples: int) -> list[list[int]]:
+    """Choose up to `samples` steps, evenly spaced over the episodes laid end to end. Returns each episode's steps."""
+    observable = [replay.observable_steps(episode) for episode in episodes]
+    offsets = np.cumsum([0, *map(len, observable)])  # where each episode begins, and then the total
+    total = offsets[-1]
+    positions = np.unique(np.linspace(0, total - 1, min(samples, total)).round().astype(int))
+    chosen: list[list[int]] = [[] for _ in episodes]
+    for position in positions.tolist():
+        index = int(offsets.searchsorted(position, side="right")) - 1
+        chosen[index].append(observable[index][position - offsets[index]])
+    return chosen
 
 
-def _errors(replay: Replay, episode: Playback, steps: list[int]) -> tuple[Array, Array]:
-    """The summed errors (policy or still, K, A), and for each step of the chunk how many are in them."""
-    recorded = replay.recorded(episode)
+def _sum_errors(replay: Replay, episode: Playback, steps: list[int]) -> tuple[Array, Array]:
+    """Sum the absolute errors of the chunks that are predicted at `steps`.
+
+    Returns:
+        The sums (2, K, A), of the policy and then of staying still, and the number (K,) of chunks in them. That number
+        falls along the chunk, since actions past the episode's end are left out.
+    """
+    recorded = replay.recorded_actions(episode)
     chunks = list(replay.predict(episode, steps))
-    sums, counts = np.zeros((2, *chunks[0].shape)), np.zeros(len(chunks[0]), int)
+    sums = np.zeros((2, *chunks[0].shape))
+    counts = np.zeros(len(chunks[0]), int)
     for step, chunk in zip(steps, chunks, strict=True):
-        truth = recorded[replay.chunk_steps(episode, step)]
-        sums[0, : len(truth)] += abs(chunk[: len(truth)] - truth)
-        sums[1, : len(truth)] += abs(replay.still(recorded, step) - truth)
-        counts[: len(truth)] += 1
+        target = recorded[replay.chunk_steps(episode, step)]
+        length = len(target)
+        sums[0, :length] += abs(chunk[:length] - target)
+        sums[1, :length] += abs(replay.still_action(recorded, step) - target)
+        counts[:length] += 1
     return sums, counts
-
-
-def traces(replay: Replay, version: Version, split: str) -> list[Trace]:
-    """The split's first few episodes, with chunks that follow each other."""
-    found = []
-    for episode in _episodes(version, split)[:_DRAWN_EPISODES]:
-        steps = replay.steps(episode)
-        span = int(replay.chunk_steps(episode, 0)[-1]) + 1
-        steps = steps[:: max(-(-span // steps.step), -(-len(steps) // _DRAWN_CHUNKS))]
-        places = [replay.chunk_steps(episode, step) for step in steps]
-        chunks = [(own, chunk[: len(own)]) for own, chunk in zip(places, replay.predict(episode, steps), strict=True)]
-        found.append(Trace(episode.number, replay.recorded(episode), chunks))
-    return found

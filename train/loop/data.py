@@ -1,12 +1,17 @@
-"""A run's loaders, and what a policy has to know of their batches."""
+"""The training and validation batches of an imitation run.
 
+It turns the run's settings into two `ShardLoader`s, and derives from them the shapes that the policy is built with. It
+also adds `seed` to every batch: a number for each sample, from which the built-in policies compute their noise.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from roboshard.config.settings import integer, text
+from roboshard.config import settings
 from roboshard.errors import ConfigError, RoboshardError
 from roboshard.loaders import ShardLoader
 from roboshard.loaders.batching.device import upload
@@ -19,138 +24,225 @@ from roboshard.train.loop.plan import Plan, count_samples
 from roboshard.train.loop.weighting import AdvantageWeights
 from roboshard.train.loop.world import World
 from roboshard.train.policies.base import Batch, PolicySpec
-from roboshard.train.policies.text import PRETRAINED
+from roboshard.train.policies.text import DEFAULT_PRETRAINED_ENCODER
 from roboshard.train.runs.checkpoints import Checkpoint
 
-_LOADER_SETTINGS = (
-    *("seed", "chunk", "normalize", "relative", "action_kind"),
-    *("order", "read_ahead", "cache_dir", "cache_limit"),
-)
-_LEAST_EPOCH = 1 << 16  # the loader starts afresh at an epoch's end, so a small dataset is gone over many times in one
+# The loader's prefetching starts anew at each epoch, so an epoch repeats a small dataset up to at least this size.
+_MIN_EPOCH_SAMPLES = 1 << 16
 
 
 class DataError(RoboshardError):
-    """The next batch cannot be had. The weights are good, and are saved first."""
+    """A batch could not be loaded. The weights are still good, so the trainer saves them before it gives up."""
 
 
-def _guarded(loader: ShardLoader) -> Iterator[Batch]:
+@dataclass(frozen=True)
+class DataState:
+    """How far the training data has been read, as a checkpoint stores it."""
+
+    loader: dict[str, Any]  # the training loader's `state_dict()`
+    samples_seen: int
+
+
+class TrainingData:
+    """One rank's loaders. Close it to end their workers.
+
+    Args:
+        plan: The datasets and the settings, and any checkpoint whose normalization must be kept.
+        world: This process's rank, and the device that batches are delivered to.
+
+    Attributes:
+        loader: The loader of the training split.
+        validation_loader: The loader of the held-out split, or None if there is none or validation is turned off.
+        loss_weights: With `--advantage-temperature`, a function from a batch to its samples' weights. Otherwise None.
+        preprocessors: For each dataset, how its observations and actions are normalized.
+        names: Each dataset's name.
+        strides: For each dataset, the recorded steps between two actions of a chunk.
+        action_kinds: For each dataset, its `--action-kind`, or None.
+        samples_seen: The number of training samples so far, on all ranks together.
+    """
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        config = plan.config
+        self._config = config
+        self._world = world
+        self._versions = [load_version(ref) for ref in plan.refs]
+        self._weights_by_ref = dict(zip(plan.refs, config.weights or (), strict=True))
+        self.samples_seen = 0
+
+        options = _common_loader_options(plan, world)
+        self.loss_weights = None
+        if config.advantage_temperature:
+            self.loss_weights = AdvantageWeights(
+                self._versions, config.gamma, config.advantage_temperature, world.device
+            )
+        self.loader = self._open_training_loader(options)
+
+        self.preprocessors = [self.loader.preprocessor(index) for index in range(len(plan.refs))]
+        self.names = [preprocessor.dataset for preprocessor in self.preprocessors]
+        refs_and_names = list(zip(plan.refs, self.names, strict=True))
+        strides = per_dataset(settings.integer(1))("--stride", options.get("stride", 1))
+        self.strides = [strides.get(ref, name) or 1 for ref, name in refs_and_names]
+        self.action_kinds: list[str | None] = [None] * len(plan.refs)
+        if config.action_kind:
+            action_kinds = per_dataset(settings.text)("--action-kind", config.action_kind)
+            self.action_kinds = [action_kinds.get(ref, name) for ref, name in refs_and_names]
+
+        self.validation_loader = None
+        if config.eval_freq and any(count_samples(version, "val") for version in self._versions):
+            self.validation_loader = self._open_validation_loader(options)
+
+    def _open_training_loader(self, options: dict[str, Any]) -> ShardLoader:
+        config = self._config
+        if len(self._versions) == 1:
+            # An epoch should be a whole number of passes. Only a loader knows the size of one pass, since video
+            # latents and options such as --episodes can leave fewer samples than there are steps.
+            samples = ShardLoader(self._weights_by_ref, **options).samples
+        else:
+            samples = sum(count_samples(version, "train") for version in self._versions) or 1
+        passes_per_epoch = math.ceil(_MIN_EPOCH_SAMPLES / samples)
+        return ShardLoader(
+            self._weights_by_ref,
+            drop_last=True,
+            samples_per_epoch=samples * passes_per_epoch,
+            augment=loader_options.augmentation(config.loader, config.augment),
+            gamma=config.gamma if self.loss_weights else None,  # It adds the returns that the weights are made from.
+            **options,
+        )
+
+    def _open_validation_loader(self, options: dict[str, Any]) -> ShardLoader:
+        # A validation takes only an epoch's first samples, so reading far ahead or in long sequences would be wasted.
+        overrides: dict[str, Any] = {"num_workers": 1, "order": "global", "read_ahead": None}
+        overrides |= dict.fromkeys(loader_options.TRAINING_ONLY, None)
+        return ShardLoader(self._weights_by_ref, split="val", **(options | overrides))
+
+    def close(self) -> None:
+        for loader in (self.loader, self.validation_loader):
+            if loader:
+                loader.close()
+
+    def state(self) -> DataState:
+        return DataState(self.loader.state_dict(), self.samples_seen)
+
+    def instructions(self) -> list[str]:
+        """Every distinct instruction of the datasets, in the same order on every rank and after a resume."""
+        instructions: list[str] = []
+        for version in self._versions:
+            instructions += version.instructions()
+        return list(dict.fromkeys(instructions))
+
+    def policy_spec(self) -> PolicySpec:
+        """The spec of a new policy for this data. It loads one batch to see its shapes."""
+        config = self._config
+        text_encoder = config.text_encoder or self._default_text_encoder()
+        batch = next(iter(self.loader))
+        if text_encoder == "stored" and "prompt_emb" not in batch:
+            raise ConfigError("--text-encoder stored needs a clip layer that was built with --text-encoder.")
+        preprocessor = self.preprocessors[0]  # The datasets of a mixture are all padded to the same shapes.
+        return PolicySpec(
+            config.policy,
+            config.size,
+            cameras=len(preprocessor.cameras),
+            image_size=preprocessor.image_size,
+            state_dim=preprocessor.state_dim,
+            action_dim=preprocessor.action_dim,
+            chunk=batch["action_chunk"].shape[1],
+            text_encoder=text_encoder,
+            prompt_dim=batch["prompt_emb"].shape[2] if text_encoder == "stored" else 0,
+            latent_shape=tuple(batch["latent"].shape[1:]) if config.needs_layer else None,
+            observe=config.observe,
+            predict_latents=config.predict_latents,
+            history=preprocessor.history,
+            windows=preprocessor.windows,
+        )
+
+    def _default_text_encoder(self) -> str:
+        if self._config.policy == "flow":
+            return DEFAULT_PRETRAINED_ENCODER if self._config.size == "base" else "words"
+        return "words" if len(self.instructions()) > 1 else "none"
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield training batches, epoch after epoch, without end. Raises DataError if one cannot be loaded."""
+        first_seed = self._first_seed("train")
+        while True:
+            for batch in _iterate(self.loader):
+                batch["seed"] = self._sample_seeds(self.loader, first_seed + self.samples_seen)
+                self.samples_seen += self._global_batch_size
+                yield batch
+
+    def validation_batches(self) -> Iterator[Batch]:
+        """Yield the first `eval_samples` held-out samples. `sample_mask` is false for rows that only fill up a batch.
+
+        The samples and their seeds are the same every time, whatever the batch size and the number of ranks.
+        """
+        loader = self.validation_loader
+        assert loader
+        first_seed = self._first_seed("val")
+        limit = self._config.eval_samples
+        loader.set_epoch(0)
+        offsets = range(0, limit, self._global_batch_size)
+        for offset, batch in zip(offsets, _iterate(loader), strict=False):
+            seeds = self._sample_seeds(loader, first_seed + offset)
+            is_within_limit = seeds < first_seed + limit
+            yield batch | {"seed": seeds, "sample_mask": batch["sample_mask"] & is_within_limit}
+
+    @property
+    def _global_batch_size(self) -> int:
+        return self._config.batch_size * self._world.size
+
+    def _first_seed(self, split: str) -> int:
+        """The seed of a split's first sample. It has 62 bits, so that counting up from it stays within an int64."""
+        return derive_key(self._config.seed, split) >> 2
+
+    def _sample_seeds(self, loader: ShardLoader, start: int) -> Tensor:
+        """The seeds, int64 (B,), of the batch that `loader` has just given.
+
+        Each is `start` plus the sample's index among all ranks' samples of this step, so no rank count changes it.
+        """
+        assert loader.step
+        indices = loader.step.positions - loader.step.begin
+        return upload(start + indices, self._world.device)
+
+
+def _common_loader_options(plan: Plan, world: World) -> dict[str, Any]:
+    """The arguments of `ShardLoader` that the training and the validation loader both start from."""
+    config = plan.config
+    options: dict[str, Any] = {
+        "batch_size": config.batch_size,
+        "device": None if world.device.type == "cpu" else world.device,
+        "seed": config.seed,
+        "order": config.order,
+        "cameras": config.cameras,
+        "depth": [],
+        "layer": "clip" if config.needs_layer else None,
+        "chunk": config.chunk,
+        "normalize": config.normalize,
+        "relative": _relative_option(config.relative, plan.refs),
+        "action_kind": config.action_kind,
+        "num_workers": min(config.num_workers, cores()) or None,
+        "read_ahead": config.read_ahead,
+        "cache_dir": config.cache_dir,
+        "cache_limit": config.cache_limit,
+    }
+    if plan.checkpoint:  # A resumed run keeps the normalization that it started with.
+        checkpoint = Checkpoint(plan.checkpoint)
+        options["preprocessors"] = [checkpoint.preprocessor(index) for index in range(len(plan.refs))]
+    if config.observe == "latents":  # No images are loaded then, and --cameras chooses among the latents.
+        options |= {"cameras": [], "latent_cameras": config.cameras}
+    return options | loader_options.for_loader(config.loader)
+
+
+def _relative_option(relative: Any, refs: Iterable[str]) -> Any:
+    """Convert the settings' lists of [action dimension, state dimension] pairs into the dicts that the loader takes."""
+    if isinstance(relative, list):
+        return {ref: dict(relative) for ref in refs}
+    if isinstance(relative, dict):  # Each dataset has its own pairs, or a bool.
+        return {dataset: dict(value) if isinstance(value, list) else value for dataset, value in relative.items()}
+    return relative
+
+
+def _iterate(loader: ShardLoader) -> Iterator[Batch]:
+    """Yield one epoch, and raise the loader's failures as DataError."""
     try:
         yield from loader
     except (RoboshardError, OSError) as error:
         raise DataError(str(error)) from error
-
-
-def _relative(relative: Any, refs: Iterable[str]) -> Any:
-    """As the loader takes it, from the pairs that a run's settings have."""
-    if isinstance(relative, list):
-        return {ref: dict(relative) for ref in refs}
-    if isinstance(relative, dict):
-        return {dataset: dict(own) if isinstance(own, list) else own for dataset, own in relative.items()}
-    return relative
-
-
-class Data:
-    def __init__(self, plan: Plan, world: World) -> None:
-        config, self._world = plan.config, world
-        self._config, self._versions = config, [load_version(ref) for ref in plan.refs]
-        refs = dict(zip(plan.refs, config.weights or (), strict=True))
-        options: dict[str, Any] = {key: getattr(config, key) for key in _LOADER_SETTINGS}
-        if plan.checkpoint:
-            options["preprocessors"] = list(map(Checkpoint(plan.checkpoint).preprocessor, range(len(refs))))
-        options |= {"cameras": config.cameras, "depth": [], "layer": "clip" if config.needs_layer else None}
-        options["relative"] = _relative(config.relative, refs)
-        if config.observe == "latents":
-            options |= {"cameras": [], "latent_cameras": config.cameras}
-        options |= loader_options.for_loader(config.loader)
-        options |= {"batch_size": config.batch_size, "num_workers": min(config.num_workers, cores()) or None}
-        options["device"] = world.device if world.device.type != "cpu" else None
-        self.weigh = None
-        if config.advantage_temperature:
-            self.weigh = AdvantageWeights(self._versions, config.gamma, config.advantage_temperature, world.device)
-        size = sum(count_samples(version, "train") for version in self._versions) or 1
-        if len(refs) == 1:  # a layer has fewer records than steps, and an epoch should be whole passes
-            size = ShardLoader(refs, **options).samples
-        epoch = size * -(-_LEAST_EPOCH // size)
-        gamma = config.gamma if self.weigh else None
-        augment = loader_options.augmentation(config.loader, config.augment)
-        self.loader = ShardLoader(
-            refs, drop_last=True, samples_per_epoch=epoch, augment=augment, gamma=gamma, **options
-        )
-        self.preprocessors = [self.loader.preprocessor(place) for place in range(len(refs))]
-        self.names = [preprocessor.dataset for preprocessor in self.preprocessors]
-        strides = per_dataset(integer(1))("--stride", options.get("stride", 1))
-        self.strides = [strides.get(ref, name) or 1 for ref, name in zip(refs, self.names, strict=True)]
-        kinds = per_dataset(text)("--action-kind", config.action_kind) if config.action_kind else None
-        self.action_kinds = [
-            kinds.get(ref, name) if kinds else None for ref, name in zip(refs, self.names, strict=True)
-        ]
-        held_out = config.eval_freq and any(count_samples(version, "val") for version in self._versions)
-        # A validation takes only an epoch's first samples, so reading runs for later ones would be wasted.
-        options |= {"num_workers": 1, "order": "global", "read_ahead": None}
-        options |= dict.fromkeys(loader_options.TRAINING_ONLY)
-        self.validation = ShardLoader(refs, split="val", **options) if held_out else None
-        self.seen = 0  # samples, on all ranks together
-
-    def state(self) -> tuple[dict[str, Any], int]:
-        """The loader's, and the samples that were seen."""
-        return self.loader.state_dict(), self.seen
-
-    def close(self) -> None:
-        for loader in (self.loader, self.validation):
-            if loader:
-                loader.close()
-
-    def instructions(self) -> list[str]:
-        """Every distinct one, in the same order on every rank and after a resume."""
-        return list(dict.fromkeys(text for version in self._versions for text in version.instructions()))
-
-    def spec(self) -> PolicySpec:
-        config, first = self._config, self.preprocessors[0]
-        text_encoder = config.text_encoder
-        if text_encoder is None:
-            varied = len(self.instructions()) > 1
-            pretrained = (config.policy, config.size) == ("flow", "base")
-            text_encoder = PRETRAINED if pretrained else "words" if varied or config.policy == "flow" else "none"
-        batch = next(iter(self.loader))
-        if text_encoder == "stored" and "prompt_emb" not in batch:
-            raise ConfigError("--text-encoder stored needs a clip layer that was built with --text-encoder.")
-        spec = PolicySpec(
-            config.policy,
-            config.size,
-            cameras=len(first.cameras),
-            image_size=first.image_size,
-            state_dim=first.state_dim,
-            action_dim=first.action_dim,
-            chunk=batch["action_chunk"].shape[1],
-            text_encoder=text_encoder,
-            prompt_dim=batch["prompt_emb"].shape[2] if text_encoder == "stored" else 0,
-            observe=config.observe,
-            predict_latents=config.predict_latents,
-            history=first.history,
-            windows=first.windows,
-        )
-        return replace(spec, latent_shape=tuple(batch["latent"].shape[1:])) if config.needs_layer else spec
-
-    def _seeds(self, start: int, loader: ShardLoader) -> Tensor:
-        """A step's samples count off from `start` by their positions, whichever rank and row they are in."""
-        assert loader.step
-        return upload(start + (loader.step.positions - loader.step.begin), self._world.device)
-
-    def batches(self) -> Iterator[Batch]:
-        """Training batches without end."""
-        key = derive_key(self._config.seed, "train") >> 2
-        while True:
-            for batch in _guarded(self.loader):
-                batch["seed"] = self._seeds(key + self.seen, self.loader)
-                self.seen += self._config.batch_size * self._world.size
-                yield batch
-
-    def held_out(self) -> Iterator[Batch]:
-        """The same samples with the same seeds every time, whatever the batch size and the number of ranks."""
-        assert self.validation
-        key, limit = derive_key(self._config.seed, "val") >> 2, self._config.eval_samples
-        self.validation.set_epoch(0)
-        starts = range(0, limit, self._config.batch_size * self._world.size)
-        for start, batch in zip(starts, _guarded(self.validation), strict=False):
-            seeds = self._seeds(key + start, self.validation)
-            yield batch | {"seed": seeds, "sample_mask": batch["sample_mask"] & (seeds < key + limit)}

@@ -1,8 +1,11 @@
-"""One optimizer step after another, without ever leaving the GPU idle to look at a result.
+"""The optimizer step of imitation training, which the loop in `trainer.py` calls. It never leaves the GPU idle.
 
-Python queues a step, and only then reads the figures of the step before. So the check for a loss that is not finite is
-made on the device, where it turns that update and every later one into nothing. A rank whose data has failed does the
-same: it goes through the step on its last batch, so that the others do not wait for it.
+Reading a loss would make Python wait for the GPU. So each step is only queued, and its results are read after the next
+step has been queued too. The check for a loss that is not finite therefore runs on the device: it sets a flag that
+makes the optimizer skip that update and every later one, until Python reads the flag and raises.
+
+If one rank's data fails, that rank repeats its last batch, so that the others do not hang in the gradient exchange.
+It reports the failure in the same step, which sets the same flag on every rank.
 """
 
 import contextlib
@@ -22,16 +25,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from roboshard.errors import RoboshardError
 from roboshard.loaders.sampling.permutation import derive_key
-from roboshard.train.loop.average import Average
 from roboshard.train.loop.config import TrainConfig
 from roboshard.train.loop.data import DataError
-from roboshard.train.loop.timeline import Mark
+from roboshard.train.loop.device_event import DeviceEvent
+from roboshard.train.loop.ema import MovingAverage
 from roboshard.train.loop.world import World
 from roboshard.train.policies import BUILT_IN
 from roboshard.train.policies.base import Batch, Losses, Policy
 
-_NAMES_A_SAMPLE = ("dataset_name", "episode_index", "frame_index")
-_MOST_NAMED = 32  # samples in an error
+_SAMPLE_ID_KEYS = ("dataset_name", "episode_index", "frame_index")
+_MAX_SAMPLES_IN_ERROR = 32
 
 
 class DivergedError(RoboshardError):
@@ -39,210 +42,273 @@ class DivergedError(RoboshardError):
 
 
 @dataclass
-class Window:
-    """Sums since the last line of metrics. Checkpoints keep them, so that a resumed run writes the same line."""
+class MetricSums:
+    """Sums over the steps since the last line of metrics.
 
-    figures: dict[str, float] = field(default_factory=dict)
+    A checkpoint stores them under these field names, so that a resumed run writes the same line.
+    """
+
+    figures: dict[str, float] = field(default_factory=dict)  # the loss, the policy's other metrics, and "grad_norm"
     steps: int = 0
-    samples: int = 0
-    seconds: float = 0.0
-    waited: float = 0.0
+    samples: int = 0  # on all ranks together
+    seconds: float = 0.0  # spent in training steps, and not in validating or saving
+    waited: float = 0.0  # the seconds for which the device was waiting for a batch
 
 
 @dataclass(frozen=True)
-class _Pass:
-    """A batch's forward and backward pass."""
+class _MicroBatch:
+    """What is kept of one forward and backward pass. A step has `grad_accumulation` of them."""
 
-    asked: Mark  # for the batch
-    received: Mark
-    samples: Batch  # the keys that name them
+    requested: DeviceEvent  # just before the loader was asked for the batch
+    received: DeviceEvent  # just after it gave the batch
+    sample_ids: Batch  # the batch's `_SAMPLE_ID_KEYS`, with which an error names the samples
     losses: Losses
 
 
 @dataclass(frozen=True)
-class _Queued:
-    """A step that the device may not have finished."""
+class _QueuedStep:
+    """An optimizer step that the device may not have finished."""
 
     number: int
-    passes: list[_Pass]
-    names: list[str]  # of its figures
-    totals: Tensor  # on the CPU once `done`: all ranks' sums of each figure, of stops and of failures; `diverged`
-    done: Mark
+    micro_batches: list[_MicroBatch]
+    metric_names: list[str]
+    # A CPU tensor that is valid only after `done`. It has each metric's sum over the ranks, then the number of ranks
+    # that were asked to stop, the number whose data has failed, and 1 if the update was skipped.
+    results: Tensor
+    done: DeviceEvent
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """For step 1, 2, ...: a line up to the peak, then a cosine down to a hundredth of it, or no change."""
-    peak, warmup = config.lr or 0.0, config.warmup_steps or 0
-    if step <= warmup or config.lr_schedule == "constant":
-        return peak * min(1, step / max(1, warmup))
-    return peak * (0.505 + 0.495 * math.cos(math.pi * (step - warmup - 1) / (config.steps - warmup)))
+    """The rate for a step, counted from 1: a linear warm-up to `config.lr`, and then a constant or a cosine decay."""
+    peak = config.lr or 0.0
+    warmup_steps = config.warmup_steps or 0
+    if step <= warmup_steps or config.lr_schedule == "constant":
+        return peak * min(1, step / max(1, warmup_steps))
+    angle = math.pi * (step - warmup_steps - 1) / (config.steps - warmup_steps)
+    return peak * (0.505 + 0.495 * math.cos(angle))  # The factor falls from 1 to 0.01.
 
 
 def seed_everything(device: torch.device, *parts: object) -> None:
-    key = derive_key(*parts)
-    torch.default_generator.manual_seed(key)
+    """Seed the global generators of torch, NumPy and Python with a hash of `parts`."""
+    seed = derive_key(*parts)
+    torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.manual_seed(key)
-    np.random.seed(key % 2**32)
-    random.seed(key)
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
-def _data_parallel(policy: Policy, built_in: bool) -> DistributedDataParallel:
-    """A built-in policy uses every weight at every step, and its buffers never change. A user's may do neither."""
-    arguments = inspect.signature(DistributedDataParallel).parameters
-    sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in arguments else "broadcast_buffers"  # torch 2.13
-    options: dict[str, Any] = {"find_unused_parameters": not built_in, sync_buffers: not built_in}
+def _wrap_in_ddp(policy: Policy, is_built_in: bool) -> DistributedDataParallel:
+    """A user's policy may leave weights unused or change its buffers. A built-in one does not, and skips that work."""
+    ddp_arguments = inspect.signature(DistributedDataParallel).parameters
+    # Torch 2.13 renamed this argument.
+    sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in ddp_arguments else "broadcast_buffers"
+    options: dict[str, Any] = {"find_unused_parameters": not is_built_in, sync_buffers: not is_built_in}
     return DistributedDataParallel(policy, gradient_as_bucket_view=True, **options)
 
 
 class Learner:
-    """Trains a policy that is on the world's device.
+    """Takes optimizer steps on a policy, in lockstep with the other ranks, and sums the metrics of those steps.
 
     Args:
-        policy: What to train.
+        policy: The model to train, which is already on `world.device`.
         config: The run's settings, with the learning rate and the warm-up filled in.
-        world: This rank, and the others that take each step with it.
-        step: How many steps were taken before.
-        weigh: Gives a factor (B,) for each sample's loss.
+        world: This process's rank and device.
+        step: The number of steps that were taken before, which is 0 unless the run is resumed.
+        loss_weights: If set, it returns a factor (B,) for the loss of each sample in a batch.
+
+    Attributes:
+        step: The number of steps so far, including one that is only queued.
+        sums: The metrics of the finished steps since the last `collect_metrics`.
+        stopping: Whether any rank was asked to stop. It becomes true at the same step on all ranks.
+        parameters: The weights that are trained.
+        optimizer: Their AdamW optimizer.
+        ema: Their moving average, or None without `--ema`.
     """
 
     def __init__(
-        self, policy: Policy, config: TrainConfig, world: World, step: int, weigh: Callable[[Batch], Tensor] | None
+        self,
+        policy: Policy,
+        config: TrainConfig,
+        world: World,
+        step: int,
+        loss_weights: Callable[[Batch], Tensor] | None,
     ) -> None:
         self._policy = policy
         self._config = config
         self._world = world
-        self._weigh = weigh
+        self._loss_weights = loss_weights
         self.step = step
-        self.window = Window()
-        self.stopping = False  # whether a rank was asked to stop; all ranks learn it at the same step
+        self.sums = MetricSums()
+        self.stopping = False
+
         self.parameters = [weight for weight in policy.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, weight_decay=config.weight_decay, fused=True)
-        # A fused optimizer changes nothing while this is 1. It is how GradScaler skips a step without waiting.
-        self._diverged = torch.zeros((), device=world.device)
-        self.optimizer.found_inf = self._diverged  # type: ignore[attr-defined]
-        self.average = Average(policy, config.ema) if config.ema else None
+        # A fused optimizer changes nothing while its `found_inf` is 1. GradScaler skips steps in the same way.
+        self._skip_updates = torch.zeros((), device=world.device)
+        self.optimizer.found_inf = self._skip_updates  # type: ignore[attr-defined]
+        self.ema = MovingAverage(policy, config.ema) if config.ema else None
+
         self._last_batch: Batch | None = None
-        self._failure: str | None = None  # of this rank's data
-        self._queued: deque[_Queued] = deque()
-        self._parallel = _data_parallel(policy, config.policy in BUILT_IN) if world.size > 1 else None
-        self._forward: Callable[[Batch], Losses] = self._parallel or policy
+        self._data_failure: str | None = None  # the error's message, once this rank's data has failed
+        self._queued_steps: deque[_QueuedStep] = deque()
+        self._ddp = _wrap_in_ddp(policy, config.policy in BUILT_IN) if world.size > 1 else None
+        self._forward: Callable[[Batch], Losses] = self._ddp or policy
         if config.compile:
             self._forward = torch.compile(self._forward)
 
     def take_step(self, batches: Iterator[Batch], asked_to_stop: Callable[[], bool]) -> None:
-        """Queue one update of the weights.
+        """Queue one update of the weights, and read the results of the previous one.
 
-        Raises DivergedError if the one before was not finite, or DataError if a rank had no batch for it or for this
-        one. `step` is then the last that changed the weights.
+        After either error below, `step` is the last step that changed the weights.
+
+        Args:
+            batches: The source of the step's `grad_accumulation` batches.
+            asked_to_stop: Returns whether this rank has had a stop request.
+
+        Raises:
+            DivergedError: If the previous step's loss or gradient was not finite.
+            DataError: If a batch could not be loaded. With several ranks, it is raised one step later, on all of them.
         """
-        config, start = self._config, time.perf_counter()
-        # Dropout and a user's own draws start anew at each step, so the step number is all of their state.
+        config = self._config
+        start = time.perf_counter()
+        # Reseeding at every step means that a checkpoint needs no generator state for dropout or a user's own draws.
         seed_everything(self._world.device, config.seed, self.step, self._world.rank)
         self.optimizer.zero_grad()
-        passes = [self._pass(batches, last=not left) for left in reversed(range(config.grad_accumulation))]
+        micro_batches = []
+        for index in range(config.grad_accumulation):
+            is_last = index == config.grad_accumulation - 1
+            micro_batches.append(self._forward_and_backward(batches, sync_gradients=is_last))
         self.step += 1
-        stop = asked_to_stop()
-        self._queued.append(self._update(passes, stop))
-        if len(self._queued) > 1:
-            self._read(self._queued.popleft())
-        self.stopping |= stop and self._world.size == 1  # with no other rank to tell, it need not wait a step
-        self.window.seconds += time.perf_counter() - start
 
-    def finish(self) -> None:
-        """Wait for the device, so that the window has every step. Raises DivergedError if one was not finite."""
+        stop_requested = asked_to_stop()
+        self._queued_steps.append(self._queue_update(micro_batches, stop_requested))
+        if len(self._queued_steps) > 1:
+            self._read_results(self._queued_steps.popleft())
+        if stop_requested and self._world.size == 1:  # No other rank has to learn of it, so it takes effect at once.
+            self.stopping = True
+        self.sums.seconds += time.perf_counter() - start
+
+    def synchronize(self) -> None:
+        """Wait for the device, and read the results of every queued step. It raises the errors of `take_step`."""
         start = time.perf_counter()
-        while self._queued:
-            self._read(self._queued.popleft())
-        self.window.seconds += time.perf_counter() - start
+        while self._queued_steps:
+            self._read_results(self._queued_steps.popleft())
+        self.sums.seconds += time.perf_counter() - start
 
-    def close_window(self) -> dict[str, float]:
-        """The line of metrics for the steps since the last one."""
-        self.finish()
-        window, self.window = self.window, Window()
-        waited, seconds = self._world.total(torch.tensor([window.waited, window.seconds]))
-        return {name: total / window.steps for name, total in window.figures.items()} | {
-            "lr": learning_rate(self._config, self.step),
-            "samples_per_s": window.samples * self._world.size / seconds,
-            "data_wait": waited / seconds,
-        }
+    def collect_metrics(self) -> dict[str, float]:
+        """Return the mean metrics of the steps since the last call, and reset the sums. Every rank must call it."""
+        self.synchronize()
+        sums = self.sums
+        self.sums = MetricSums()
+        total_waited, total_seconds = self._world.sum_to_list(torch.tensor([sums.waited, sums.seconds]))
+        metrics = {name: total / sums.steps for name, total in sums.figures.items()}
+        metrics["lr"] = learning_rate(self._config, self.step)
+        metrics["samples_per_s"] = sums.samples * self._world.size / total_seconds  # by the ranks' mean time
+        metrics["data_wait"] = total_waited / total_seconds
+        return metrics
 
-    def _next(self, batches: Iterator[Batch]) -> Batch:
+    def _next_batch(self, batches: Iterator[Batch]) -> Batch:
+        """The next batch. If this is one of several ranks and its data has failed, it is the last good batch again."""
         if self._world.size == 1:
             return next(batches)
-        try:
-            self._last_batch = self._last_batch if self._failure else next(batches)
-        except DataError as error:
-            if self._last_batch is None:
-                raise RoboshardError(str(error)) from None  # with nothing to save
-            self._failure = str(error)
+        if not self._data_failure:
+            try:
+                self._last_batch = next(batches)
+            except DataError as error:
+                if self._last_batch is None:  # No step was taken, and a DataError would make the trainer try to save.
+                    raise RoboshardError(str(error)) from None
+                self._data_failure = str(error)
         assert self._last_batch
         return self._last_batch
 
-    def _pass(self, batches: Iterator[Batch], last: bool) -> _Pass:
-        """Add a batch's gradients. The ranks exchange theirs after a step's last batch."""
-        config, device = self._config, self._world.device
-        asked = Mark(device)
-        batch = self._next(batches)
-        received = Mark(device)
-        with self._parallel.no_sync() if self._parallel and not last else contextlib.nullcontext():
+    def _forward_and_backward(self, batches: Iterator[Batch], sync_gradients: bool) -> _MicroBatch:
+        """Accumulate one batch's gradients. With `sync_gradients`, the ranks then average theirs."""
+        config = self._config
+        requested = DeviceEvent(self._world.device)
+        batch = self._next_batch(batches)
+        received = DeviceEvent(self._world.device)
+
+        with self._ddp.no_sync() if self._ddp and not sync_gradients else contextlib.nullcontext():
             with self._world.autocast():
                 losses = self._forward(self._policy.prepare(batch))
             if not isinstance(losses, dict) or getattr(losses.get("loss"), "shape", ()) != (config.batch_size,):
                 raise RoboshardError("A policy's loss() must give {'loss': a tensor with a value for each sample}.")
-            if self._weigh:
-                losses = losses | {"loss": losses["loss"] * self._weigh(batch)}
-            (losses["loss"].mean() / config.grad_accumulation).backward()  # type: ignore[no-untyped-call]
-        kept = {name: value.detach() for name, value in losses.items()}
-        return _Pass(asked, received, {key: batch[key] for key in _NAMES_A_SAMPLE}, kept)
+            if self._loss_weights:
+                losses = losses | {"loss": losses["loss"] * self._loss_weights(batch)}
+            loss = losses["loss"].mean() / config.grad_accumulation
+            loss.backward()  # type: ignore[no-untyped-call]
 
-    def _update(self, passes: list[_Pass], stop: bool) -> _Queued:
-        norm = nn.utils.clip_grad_norm_(self.parameters, self._config.grad_clip or math.inf, foreach=True)
-        figures = {name: torch.cat([each.losses[name] for each in passes]).float().mean() for name in passes[0].losses}
-        figures["grad_norm"] = norm
-        names = list(figures)
-        flags = (norm.new_full((), stop), norm.new_full((), self._failure is not None))
-        totals = self._world.add_up(torch.stack([*figures.values(), *flags]))
-        is_finite = (totals[names.index("loss")] + totals[names.index("grad_norm")]).isfinite()
-        self._diverged.masked_fill_(~is_finite | (totals[-1] > 0), 1)
+        sample_ids = {key: batch[key] for key in _SAMPLE_ID_KEYS}
+        detached_losses = {name: value.detach() for name, value in losses.items()}
+        return _MicroBatch(requested, received, sample_ids, detached_losses)
+
+    def _queue_update(self, micro_batches: list[_MicroBatch], stop_requested: bool) -> _QueuedStep:
+        """Queue the gradient clipping, the optimizer step and the copy of the results. Nothing here waits for a GPU."""
+        grad_norm = nn.utils.clip_grad_norm_(self.parameters, self._config.grad_clip or math.inf, foreach=True)
+        metrics = {}
+        for name in micro_batches[0].losses:
+            metrics[name] = torch.cat([micro_batch.losses[name] for micro_batch in micro_batches]).float().mean()
+        metrics["grad_norm"] = grad_norm
+        metric_names = list(metrics)
+
+        # One all-reduce carries the metrics and both flags.
+        stop_flag = grad_norm.new_full((), stop_requested)
+        failure_flag = grad_norm.new_full((), self._data_failure is not None)
+        totals = self._world.sum_in_place(torch.stack([*metrics.values(), stop_flag, failure_flag]))
+        is_finite = (totals[metric_names.index("loss")] + totals[metric_names.index("grad_norm")]).isfinite()
+        any_data_failed = totals[-1] > 0
+        self._skip_updates.masked_fill_(~is_finite | any_data_failed, 1)
+
         self.optimizer.param_groups[0]["lr"] = learning_rate(self._config, self.step)
         self.optimizer.step()
-        if self.average:
-            self.average.update(self.step, self._diverged)
-        on_cpu = torch.cat([totals, self._diverged[None]]).to("cpu", non_blocking=True)
-        return _Queued(self.step, passes, names, on_cpu, Mark(self._world.device))
+        if self.ema:
+            self.ema.update(self.step, self._skip_updates)
+        results = torch.cat([totals, self._skip_updates[None]]).to("cpu", non_blocking=True)
+        return _QueuedStep(self.step, micro_batches, metric_names, results, done=DeviceEvent(self._world.device))
 
-    def _read(self, step: _Queued) -> None:
-        config, window = self._config, self.window
+    def _read_results(self, step: _QueuedStep) -> None:
+        """Wait for a queued step, and add its metrics to the sums. If its update was skipped, raise the cause."""
         step.done.wait()
-        *totals, stops, failures, diverged = step.totals.tolist()
-        figures = {name: total / self._world.size for name, total in zip(step.names, totals, strict=True)}
-        if diverged:
+        *totals, stopping_ranks, failed_ranks, was_skipped = step.results.tolist()
+        metrics = {name: total / self._world.size for name, total in zip(step.metric_names, totals, strict=True)}
+        if was_skipped:
             self.step = step.number - 1
-            self._queued.clear()
-            if failures:
-                raise DataError(self._world.first(self._failure))
-            raise self._explain(step, "gradient" if math.isfinite(figures["loss"]) else "loss")
-        self.stopping |= stops > 0
-        for name, value in figures.items():
-            window.figures[name] = window.figures.get(name, 0.0) + value
-        window.steps += 1
-        window.samples += config.batch_size * config.grad_accumulation * self._world.size
-        window.waited += sum(each.received.seconds_since(each.asked) for each in step.passes)
+            self._queued_steps.clear()
+            if failed_ranks:
+                raise DataError(self._world.first_message(self._data_failure))
+            raise self._diverged_error(step, loss_is_finite=math.isfinite(metrics["loss"]))
+        if stopping_ranks > 0:
+            self.stopping = True
 
-    def _explain(self, step: _Queued, what: str) -> DivergedError:
-        samples: list[Any] = [
-            (f"{name} episode {episode} frame {frame}", loss)
-            for each in step.passes
-            for name, episode, frame, loss in zip(*each.samples.values(), each.losses["loss"].tolist(), strict=True)
-        ]
-        if self._world.size > 1:
-            everyone: list[Any] = [None] * self._world.size
-            torch.distributed.all_gather_object(everyone, samples)
-            samples = [sample for part in everyone for sample in part]
-        named = [name for name, loss in samples if what == "gradient" or not math.isfinite(loss)]
-        listed = "; ".join(named[:_MOST_NAMED])
-        if len(named) > _MOST_NAMED:
-            listed += f"; and {len(named) - _MOST_NAMED} more"
-        found = f"The {what} is not finite at step {step.number}, on {len(named)} of {len(samples)} samples: {listed}"
-        return DivergedError(f"{found}. No weight was changed. Look at those samples, or resume with a lower --lr.")
+        sums = self.sums
+        for name, value in metrics.items():
+            sums.figures[name] = sums.figures.get(name, 0.0) + value
+        sums.steps += 1
+        sums.samples += self._config.batch_size * self._config.grad_accumulation * self._world.size
+        sums.waited += sum(batch.received.seconds_since(batch.requested) for batch in step.micro_batches)
+
+    def _diverged_error(self, step: _QueuedStep, loss_is_finite: bool) -> DivergedError:
+        """An error that names the samples whose loss is not finite, or all samples if only the gradient is not."""
+        samples = []
+        for rank_samples in self._world.gather(_sample_losses(step)):
+            samples += rank_samples
+        suspects = [label for label, loss in samples if loss_is_finite or not math.isfinite(loss)]
+        listed = "; ".join(suspects[:_MAX_SAMPLES_IN_ERROR])
+        if len(suspects) > _MAX_SAMPLES_IN_ERROR:
+            listed += f"; and {len(suspects) - _MAX_SAMPLES_IN_ERROR} more"
+        quantity = "gradient" if loss_is_finite else "loss"
+        return DivergedError(
+            f"The {quantity} is not finite at step {step.number}, on {len(suspects)} of {len(samples)} samples: "
+            f"{listed}. No weight was changed. Look at those samples, or resume with a lower --lr."
+        )
+
+
+def _sample_losses(step: _QueuedStep) -> list[tuple[str, float]]:
+    """A label and the loss for each of this rank's samples in a step."""
+    samples = []
+    for micro_batch in step.micro_batches:
+        losses = micro_batch.losses["loss"].tolist()
+        for dataset, episode, frame, loss in zip(*micro_batch.sample_ids.values(), losses, strict=True):
+            samples.append((f"{dataset} episode {episode} frame {frame}", loss))
+    return samples

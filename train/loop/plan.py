@@ -1,4 +1,9 @@
-"""From what the user gave to what will be trained: pinned versions, settings, and a checkpoint to start from."""
+"""Turns what the user passed to `fit` or `roboshard train` into a checked plan for the trainer.
+
+It merges the settings from the arguments, the `--config` file and any resumed run, and fills in the defaults that
+depend on the data. It also pins each dataset: a reference such as STORE@tag becomes STORE@ID, so that a tag that moves
+later changes nothing. The web console checks its form with `make_plan` too, so this module does not import torch.
+"""
 
 import os
 import shlex
@@ -22,169 +27,235 @@ from roboshard.train.runs.folder import Run, Start, find_checkpoint, resuming
 from roboshard.train.runs.records import read_record
 from roboshard.yaml_file import read_flags
 
+_SETTINGS_FROM_INIT = ("policy", "size", "text_encoder", "observe", "predict_latents", "chunk")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Start):
-    refs: tuple[str, ...]  # STORE@ID
+    """What to train, and on which data. From `Start` it has the run's folder and the checkpoint to start from."""
+
+    refs: tuple[str, ...]  # each dataset, as STORE@ID
     config: TrainConfig
 
     def continued(self) -> "Plan":
-        """For another attempt at it: from the last checkpoint that earlier ones saved."""
+        """The plan for a restart after a crash, which resumes from the last checkpoint that earlier attempts saved."""
         if not self.run.config.exists():
             return self
-        last = max(self.run.steps(), default=0)
-        return replace(self, origin=self.run, step=last, again=True) if last else replace(self, again=True)
-
-
-def count_samples(version: Version, split: str) -> int:
-    return int(version.episodes["length"][version.in_split(split)].sum())
-
-
-def _open(refs: Any) -> list[Version]:
-    listed = refs if isinstance(refs, list | tuple) else [refs]
-    versions = [load_version(ref) for ref in listed]
-    settings.names("The list of datasets", [version.id for version in versions])
-    return versions
-
-
-def _check_marks(version: Version) -> None:
-    marked = Marks.of_version(version)
-    if (leaked := marked.leaked(version.numbers("train"))).spans:
-        held_out = Ranges.of([*version.numbers("val"), *marked.numbers("held_out")])
-        build = ["roboshard", "build", str(version), version.storage.location, "--val-episodes", str(held_out)]
-        if len(rejected := marked.numbers("rejected")):
-            build += ["--exclude", str(Ranges.of(rejected))]
-        found = f"{version} trains on episodes {leaked}, which are marked as held out"
-        layer = ", with the flags that made its latents" if version.manifest.layers else ""
-        raise ConfigError(f"{found}. Train on the version that this prints{layer}:\n  {shlex.join(build)}")
+        last_step = max(self.run.steps(), default=0)
+        if not last_step:
+            return replace(self, in_place=True)
+        return replace(self, source_run=self.run, step=last_step, in_place=True)
 
 
 def make_plan(given: Mapping[str, Any]) -> Plan:
-    """`given` has `refs`, `output`, `resume`, `config` and the settings. None stands for not given."""
-    known = ["refs", "output", "resume", *settings.keys(TrainConfig), *loader_options.KEYS]
-    settings.refuse_unknown("training setting", given, [*known, "config"])
-    options = read_flags(given["config"], known) if given.get("config") else {}
+    """Check the user's settings, and resolve them against the data and any earlier run. It writes no run folder.
+
+    Args:
+        given: The arguments of `fit`, by name. A value of None counts as not given.
+
+    Returns:
+        The plan for a new run, or with `resume` for the rest of an earlier one.
+
+    Raises:
+        ConfigError: If a setting is unknown or invalid, a resume would change what it cannot, or training would
+            overwrite another run.
+    """
+    known_keys = ["refs", "output", "resume", *settings.keys(TrainConfig), *loader_options.KEYS]
+    settings.refuse_unknown("training setting", given, [*known_keys, "config"])
+    options = read_flags(given["config"], known_keys) if given.get("config") else {}
     options |= {key: value for key, value in given.items() if value is not None and key != "config"}
-    refs, output, resume = (options.pop(key, None) for key in ("refs", "output", "resume"))
+
+    refs = options.pop("refs", None)
+    output = options.pop("output", None)
+    resume = options.pop("resume", None)
     if isinstance(refs, Mapping):
         options = {"weights": list(refs.values())} | options
         refs = list(refs)
-    output = output and settings.text("--output", output)
-    plan = _resumed(refs, output, settings.text("--resume", resume), options) if resume else _new(refs, output, options)
+    if output:
+        output = settings.text("--output", output)
+
+    if resume:
+        plan = _plan_resumed_run(refs, output, settings.text("--resume", resume), options)
+    else:
+        plan = _plan_new_run(refs, output, options)
     plan.check_output()
-    if cache_dir := plan.config.cache_dir:  # Ray's workers have another current folder
-        plan = replace(plan, config=replace(plan.config, cache_dir=os.path.abspath(os.path.expanduser(cache_dir))))
+
+    if plan.config.cache_dir:  # It is made absolute because Ray's workers have another current folder.
+        cache_dir = os.path.abspath(os.path.expanduser(plan.config.cache_dir))
+        plan = replace(plan, config=replace(plan.config, cache_dir=cache_dir))
     return plan
 
 
-@dataclass(frozen=True)
-class _Shaped:
-    """What checkpoint.json says of a policy, read without torch."""
-
-    spec: dict[str, Any] | None = None
+def count_samples(version: Version, split: str) -> int:
+    """The number of steps in the split's episodes."""
+    return int(version.episodes["length"][version.in_split(split)].sum())
 
 
-def _from_init(options: Mapping[str, Any], versions: list[Version]) -> dict[str, Any]:
-    """With the checkpoint of --init pinned, and its model wherever the options name no other."""
-    folder = find_checkpoint(settings.text("--init", options["init"])).absolute()
-    spec = read_record(folder / "checkpoint.json", _Shaped).spec
-    if spec is None:
-        raise ConfigError(f"--init: {folder} is of a PPO run without --init, and no robot's policy.")
-    model = {key: spec[key] for key in ("policy", "size", "text_encoder", "observe", "predict_latents", "chunk")}
-    if model["text_encoder"] == "none":  # the new data may have instructions that differ
-        del model["text_encoder"]
-    if options.get("policy", spec["policy"]) == spec["policy"]:
-        model |= {key: spec[key] for key in ("history", "windows") if spec.get(key)}
-    robot = Preprocessor.load(folder / "preprocessor.json")
-    names = [(version.manifest.state.names, version.manifest.action.names) for version in versions]
-    if robot.relative and all(own == (robot.state.names, robot.action.names) for own in names):
-        model |= {"relative": dict(robot.relative), "action_kind": "position"}
-    return model | dict(options) | {"init": str(folder)}
+def _plan_new_run(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
+    config = TrainConfig.parse(options)
+    if not refs or not output:
+        raise ConfigError("Give a REF and --output DIR, or --resume RUN.")
+    versions = _load_versions(refs)
+    for version in versions:
+        _refuse_training_on_held_out(version)
+    if config.init:
+        config = TrainConfig.parse(_with_defaults_from_init(options, versions))
+    _refuse_unusable_options(config)
+    config = _pin_settings(config, _pinned_refs(refs, versions))
+
+    weights = config.weights or _default_weights(versions, config)
+    if len(weights) != len(versions):
+        raise ConfigError(f"--weights has {len(weights)} numbers for {len(versions)} datasets.")
+    is_local = all(version.storage.is_local for version in versions)
+    default_order = "global" if is_local else "interleaved"
+    config = replace(
+        config,
+        weights=weights,
+        order=config.order or default_order,
+        job_name=config.job_name or config.policy,
+        backbone_weights=_absolute_if_path(config.backbone_weights),
+        text_encoder=_absolute_if_path(config.text_encoder),
+    )
+    return Plan(Run(output), refs=tuple(map(str, versions)), config=config)
 
 
-def _by_pinned_refs(value: Any, pinned: Mapping[str, str]) -> Any:
-    """The loader will know each dataset by its pinned reference, and not by the one that was given."""
-    if not isinstance(value, Mapping):
-        return value
-    return {pinned.get(key, key): _by_pinned_refs(own, pinned) for key, own in value.items()}
+def _plan_resumed_run(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> Plan:
+    start, record = resuming(resume, output)
+    if record.command == "ppo":
+        raise ConfigError(f"{resume} is a PPO run. Go on with `roboshard ppo --resume`.")
+    # A job that the scheduler requeues repeats all its first flags. Its --init was applied before the first step.
+    if options.get("init") and record.settings.get("init"):
+        options = {key: value for key, value in options.items() if key != "init"}
+
+    refs = refs or record.refs
+    versions = _load_versions(refs)
+    trained_ids = [ref.rpartition("@")[2] for ref in record.refs]
+    if [version.id for version in versions] != trained_ids:
+        problem = f"{resume} trained on {', '.join(record.refs)}, not on {', '.join(map(str, versions))}"
+        raise ConfigError(f"{problem}. Leave out REF, or name those versions.")
+
+    # If a store has moved, the saved settings name its old location and the new ones its new location.
+    pinned_refs = _pinned_refs(record.refs, versions) | _pinned_refs(refs, versions)
+    saved_settings = {"order": "global"} | record.settings  # A run that recorded no order used the global one.
+    saved_config = _pin_settings(TrainConfig.parse(saved_settings), pinned_refs)
+    config = _pin_settings(saved_config.overridden(options), pinned_refs)
+    saved_config.check_resumable_as(config)
+    if start.step > config.steps:
+        raise ConfigError(f"The checkpoint is at step {start.step}, past --steps {config.steps}.")
+    return Plan(**vars(start), refs=tuple(map(str, versions)), config=config)
 
 
-def _pinned(config: TrainConfig, pinned: Mapping[str, str]) -> TrainConfig:
-    """With every reference in its settings as STORE@ID. `pinned` has that for each dataset's other spellings."""
-    slots = config.cameras
-    if isinstance(slots, Mapping):
-        slots = {slot: _by_pinned_refs(names, pinned) for slot, names in slots.items()}
-    loader = {key: _by_pinned_refs(value, pinned) for key, value in config.loader.items()}
-    if (statistics := loader.get("statistics", "pooled")).lower() != "pooled":
-        loader["statistics"] = pinned.get(statistics) or str(load_version(statistics))
-    by_dataset = {key: _by_pinned_refs(getattr(config, key), pinned) for key in ("relative", "action_kind")}
-    return replace(config, cameras=slots, loader=loader, **by_dataset)
+def _as_list(refs: Any) -> list[Any]:
+    return list(refs) if isinstance(refs, list | tuple) else [refs]
 
 
-def _spellings(refs: Any, versions: list[Version]) -> dict[str, str]:
-    given = refs if isinstance(refs, list | tuple) else [refs]
-    return dict(zip(map(str, given), map(str, versions), strict=True))
+def _load_versions(refs: Any) -> list[Version]:
+    versions = [load_version(ref) for ref in _as_list(refs)]
+    settings.names("The list of datasets", [version.id for version in versions])  # This refuses a repeated version.
+    return versions
 
 
-def _sizes(versions: list[Version], config: TrainConfig) -> list[float]:
-    """The default weights: each dataset's steps, less those that the loader's options leave out."""
-    options = loader_options.for_loader(config.loader)
-    if len(versions) == 1 or not options:
-        return [float(count_samples(version, "train") or 1) for version in versions]
-    options |= {key: getattr(config, key) for key in ("cameras", "chunk", "action_kind")}
-    view = settings.parse(ViewOptions, options, settings.flag)
-    return list(map(float, open_mixture(list(map(str, versions)), view, None).weights))
+def _refuse_training_on_held_out(version: Version) -> None:
+    """Raise if the training split has episodes that a user has marked as held out, with the command that mends it."""
+    marks = Marks.of_version(version)
+    leaked = marks.leaked(version.numbers("train"))
+    if not leaked.spans:
+        return
+    held_out = Ranges.of([*version.numbers("val"), *marks.numbers("held_out")])
+    command = ["roboshard", "build", str(version), version.storage.location, "--val-episodes", str(held_out)]
+    rejected = marks.numbers("rejected")
+    if len(rejected):
+        command += ["--exclude", str(Ranges.of(rejected))]
+    problem = f"{version} trains on episodes {leaked}, which are marked as held out"
+    latents_hint = ", with the flags that made its latents" if version.manifest.layers else ""
+    raise ConfigError(f"{problem}. Train on the version that this prints{latents_hint}:\n  {shlex.join(command)}")
 
 
-def _check_needs(config: TrainConfig) -> None:
-    unused = [key for key in loader_options.FOR_OWN_POLICIES if key in config.loader]
-    if unused and config.policy in ("act", "flow"):
-        found = f"{config.policy} would not look at what {settings.flag(unused[0])} adds"
-        raise ConfigError(f"{found}. It is for a policy of your own.")
+def _refuse_unusable_options(config: TrainConfig) -> None:
+    """Raise for an option that a built-in policy would ignore, or whose library is not installed."""
+    ignored = [key for key in loader_options.FOR_OWN_POLICIES if key in config.loader]
+    if ignored and config.policy in ("act", "flow"):
+        problem = f"{config.policy} would not look at what {settings.flag(ignored[0])} adds"
+        raise ConfigError(f"{problem}. It is for a policy of your own.")
     if config.wandb and not find_spec("wandb"):
         raise ConfigError("--wandb needs the extra of that name: from a checkout, `pip install '.[wandb]'`.")
 
 
-def _new(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
-    config = TrainConfig.parse(options)
-    if not refs or not output:
-        raise ConfigError("Give a REF and --output DIR, or --resume RUN.")
-    versions = _open(refs)
-    for version in versions:
-        _check_marks(version)
-    if config.init:
-        config = TrainConfig.parse(_from_init(options, versions))
-    _check_needs(config)
-    config = _pinned(config, _spellings(refs, versions))
-    weights = config.weights or _sizes(versions, config)
-    if len(weights) != len(versions):
-        raise ConfigError(f"--weights has {len(weights)} numbers for {len(versions)} datasets.")
-    files = ((key, getattr(config, key)) for key in ("backbone_weights", "text_encoder"))
-    absolute = {
-        key: os.path.abspath(name)
-        for key, name in files
-        if name not in (None, "none", "words", "stored") and os.path.exists(name)
-    }
-    is_local = all(version.storage.is_local for version in versions)
-    order = config.order or ("global" if is_local else "interleaved")
-    config = replace(config, weights=weights, order=order, job_name=config.job_name or config.policy, **absolute)
-    return Plan(Run(output), refs=tuple(map(str, versions)), config=config)
+@dataclass(frozen=True)
+class _CheckpointSpec:
+    """The policy's spec in a `checkpoint.json`, as a plain dict. Reading it as a `PolicySpec` would import torch."""
+
+    spec: dict[str, Any] | None = None
 
 
-def _resumed(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> Plan:
-    start, record = resuming(resume, output)
-    if record.command == "ppo":
-        raise ConfigError(f"{resume} is a PPO run. Go on with `roboshard ppo --resume`.")
-    if options.get("init") and record.settings.get("init"):  # a requeued job has all the first one's flags
-        options = {key: value for key, value in options.items() if key != "init"}
-    versions = _open(refs or record.refs)
-    if [version.id for version in versions] != [ref.rpartition("@")[2] for ref in record.refs]:
-        found = f"{resume} trained on {', '.join(record.refs)}, not on {', '.join(map(str, versions))}"
-        raise ConfigError(f"{found}. Leave out REF, or name those versions.")
-    spellings = _spellings(record.refs, versions) | _spellings(refs or record.refs, versions)  # a store may have moved
-    saved = _pinned(TrainConfig.parse({"order": "global"} | record.settings), spellings)
-    config = _pinned(saved.overridden(options), spellings)
-    saved.check_resumable_as(config)
-    if start.step > config.steps:
-        raise ConfigError(f"The checkpoint is at step {start.step}, past --steps {config.steps}.")
-    return Plan(**vars(start), refs=tuple(map(str, versions)), config=config)
+def _with_defaults_from_init(options: Mapping[str, Any], versions: list[Version]) -> dict[str, Any]:
+    """Add the settings that shaped the model of --init, where `options` lacks them, and pin --init to a checkpoint."""
+    folder = find_checkpoint(settings.text("--init", options["init"])).absolute()
+    spec = read_record(folder / "checkpoint.json", _CheckpointSpec).spec
+    if spec is None:
+        raise ConfigError(f"--init: {folder} is of a PPO run without --init, and no robot's policy.")
+
+    defaults = {key: spec[key] for key in _SETTINGS_FROM_INIT}
+    if defaults["text_encoder"] == "none":  # The new data may have several instructions, and so need an encoder.
+        del defaults["text_encoder"]
+    is_same_policy = options.get("policy", spec["policy"]) == spec["policy"]
+    if is_same_policy:
+        defaults |= {key: spec[key] for key in ("history", "windows") if spec.get(key)}
+
+    preprocessor = Preprocessor.load(folder / "preprocessor.json")
+    if preprocessor.relative and all(_has_same_dimensions(version, preprocessor) for version in versions):
+        defaults |= {"relative": dict(preprocessor.relative), "action_kind": "position"}
+    return {**defaults, **options, "init": str(folder)}
+
+
+def _has_same_dimensions(version: Version, preprocessor: Preprocessor) -> bool:
+    manifest = version.manifest
+    return manifest.state.names == preprocessor.state.names and manifest.action.names == preprocessor.action.names
+
+
+def _pinned_refs(refs: Any, versions: list[Version]) -> dict[str, str]:
+    """Map each reference, as the user wrote it, to its STORE@ID."""
+    return {str(ref): str(version) for ref, version in zip(_as_list(refs), versions, strict=True)}
+
+
+def _pin_settings(config: TrainConfig, pinned_refs: Mapping[str, str]) -> TrainConfig:
+    """Rewrite the references inside the settings as STORE@ID, which is how the loader will know each dataset."""
+    cameras = config.cameras
+    if isinstance(cameras, Mapping):  # The outer keys are camera slots, so only the inner ones can be references.
+        cameras = {slot: _pin_keys(names, pinned_refs) for slot, names in cameras.items()}
+    loader = {key: _pin_keys(value, pinned_refs) for key, value in config.loader.items()}
+    statistics = loader.get("statistics", "pooled")
+    if statistics.lower() != "pooled":
+        loader["statistics"] = pinned_refs.get(statistics) or str(load_version(statistics))
+    return replace(
+        config,
+        cameras=cameras,
+        loader=loader,
+        relative=_pin_keys(config.relative, pinned_refs),
+        action_kind=_pin_keys(config.action_kind, pinned_refs),
+    )
+
+
+def _pin_keys(value: Any, pinned_refs: Mapping[str, str]) -> Any:
+    """If `value` is a mapping, replace each key that is a dataset's reference with its STORE@ID, at any depth."""
+    if not isinstance(value, Mapping):
+        return value
+    return {pinned_refs.get(key, key): _pin_keys(item, pinned_refs) for key, item in value.items()}
+
+
+def _default_weights(versions: list[Version], config: TrainConfig) -> list[float]:
+    """Each dataset's number of training steps, without those that options such as --episodes leave out."""
+    options = loader_options.for_loader(config.loader)
+    if len(versions) == 1 or not options:
+        return [float(count_samples(version, "train") or 1) for version in versions]
+    options |= {"cameras": config.cameras, "chunk": config.chunk, "action_kind": config.action_kind}
+    view_options = settings.parse(ViewOptions, options, settings.flag)
+    mixture = open_mixture([str(version) for version in versions], view_options, None)
+    return [float(weight) for weight in mixture.weights]
+
+
+def _absolute_if_path(name: str | None) -> str | None:
+    """Make the name of a pretrained model absolute if it is a local path, so that it holds in any current folder."""
+    if name is None or name in ("none", "words", "stored") or not os.path.exists(name):
+        return name
+    return os.path.abspath(name)

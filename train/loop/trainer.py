@@ -1,177 +1,205 @@
-"""The training loop: steps, lines of metrics, validations and checkpoints."""
+"""The loop of imitation training. It takes optimizer steps, and between them logs, validates and saves checkpoints.
+
+`fit` and `roboshard train` both make a plan (`plan.py`) and pass it to `run_plan`. With several GPUs, every rank runs
+this same code, and only rank 0 writes to the run's folder. The optimizer step itself is in `learner.py`.
+"""
 
 import contextlib
 import logging
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
 
 import torch
 
-from roboshard.errors import ConfigError
 from roboshard.train.loop.config import TrainConfig
-from roboshard.train.loop.data import Data, DataError
-from roboshard.train.loop.learner import Learner, Window, seed_everything
-from roboshard.train.loop.plan import Plan, make_plan
+from roboshard.train.loop.data import DataError, TrainingData
+from roboshard.train.loop.initialization import new_policy
+from roboshard.train.loop.learner import Learner, MetricSums
+from roboshard.train.loop.plan import Plan
 from roboshard.train.loop.validation import validate
-from roboshard.train.loop.world import World, join
-from roboshard.train.policies import find_policy
+from roboshard.train.loop.world import World, join_world
 from roboshard.train.policies.base import Policy
-from roboshard.train.policies.text import Instructions
-from roboshard.train.policies.vision import IMAGENET, Backbone
+from roboshard.train.policies.text import InstructionEncoder
 from roboshard.train.runs import checkpoints
-from roboshard.train.runs.metrics import Metrics
+from roboshard.train.runs.metrics import MetricsWriter
 from roboshard.train.runs.records import RunRecord
 from roboshard.train.runs.session import Trained, session
 from roboshard.train.runs.stopping import stop_requests
 
+_MAX_DEFAULT_WARMUP_STEPS = 1000
+_DATA_STATES_KEPT = 3
+
 _log = logging.getLogger("roboshard")
 
 
-def _new_policy(config: TrainConfig, data: Data, world: World) -> Policy:
-    kind, spec = find_policy(config.policy), data.spec()
-    seed_everything(world.device, config.seed)
-    policy = kind(spec)
-    backbones = [module for module in policy.modules() if isinstance(module, Backbone)]
-    weights = config.backbone_weights or (IMAGENET if config.size == "base" else "none")
-    earlier = checkpoints.Checkpoint(Path(config.init)) if config.init else None
-    if weights != "none" and not (earlier and earlier.spec.cameras and earlier.spec.size == config.size):
-        for backbone in backbones:
-            backbone.load_pretrained(weights)
-    if earlier:
-        _start_from(earlier, policy, world)
-        if world.rank == 0 and earlier.preprocessor(0).relative and not data.preprocessors[0].relative:
-            _log.warning("The actions of --init were relative, and these are not. --relative makes them so.")
-    return policy
+def run_plan(plan: Plan, device: torch.device | None = None) -> Trained:
+    """Train in this process, which is one of the ranks if there are several.
 
+    Args:
+        plan: The result of `make_plan`.
+        device: The device to train on, if the launcher has chosen one. By default `--gpus` decides.
 
-def _layers(names: Iterable[str]) -> str:
-    """The modules that own these weights, as few as will name them."""
-    modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
-    return ", ".join(modules[:20]) + f" and {len(modules) - 20} more" * (len(modules) > 20)
-
-
-def _start_from(earlier: checkpoints.Checkpoint, policy: Policy, world: World) -> None:
-    """Take every layer that has the same name and shapes. The others stay as they were made."""
-    saved, own = earlier.weights(), policy.state_dict()
-    unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
-    if earlier.spec.text_encoder != policy.spec.text_encoder:
-        unfit |= {name for name in own if "instructions." in name}
-    new_layers = {name.rpartition(".")[0] for name in unfit} - {""}
-    taken = {name: saved[name] for name in own if name not in unfit and name.rpartition(".")[0] not in new_layers}
-    if not taken:
-        raise ConfigError(f"--init: no weight in {earlier.folder} fits this policy. Is it of another kind or size?")
-    policy.load_state_dict(own | taken)
-    if world.rank == 0:
-        _log.info("Starting from %s.", earlier.folder)
-        if anew := [name for name in own if name not in taken]:
-            _log.warning("These layers are new or have another shape, and are made anew: %s.", _layers(anew))
-        if unused := [name for name in saved if name not in own]:
-            _log.warning("These layers of --init are not in this policy: %s.", _layers(unused))
-
-
-def _make_ready(policy: Policy, config: TrainConfig, data: Data, world: World) -> None:
-    policy.to(world.device)
-    for weight in policy.parameters():
-        if weight.ndim == 4:
-            weight.data = weight.data.to(memory_format=torch.channels_last)
-    for module in policy.modules():
-        if isinstance(module, Instructions):
-            module.expect(data.instructions(), same_length=config.compile)
+    Returns:
+        The run's folder, the step that was reached, and whether that is the last one.
+    """
+    total_steps = plan.config.steps
+    with (
+        stop_requests(plan.run) as asked_to_stop,
+        join_world(plan.config.gpus, device) as world,
+        contextlib.closing(TrainingData(plan, world)) as data,
+    ):
+        trainer = Trainer(plan, world, data)
+        learner = trainer.learner
+        with contextlib.ExitStack() as stack:
+            writer = None
+            if world.rank == 0:
+                record = RunRecord(list(plan.refs), asdict(trainer.config))
+                writer = stack.enter_context(session(plan, record, lambda: learner.step, total_steps))
+            world.barrier()  # No rank starts before rank 0 has locked the folder and cleared any old stop request.
+            trainer.run(writer, asked_to_stop)
+        world.barrier()  # No rank exits before rank 0 has written the last checkpoint and the status.
+    return Trained(plan.run.folder, learner.step, finished=learner.step == total_steps)
 
 
 class Trainer:
-    """A run's policy and its `learner`, new or as the plan's checkpoint has them."""
+    """One rank's training loop. Making it builds the policy and the optimizer, or loads them from a checkpoint.
 
-    def __init__(self, plan: Plan, world: World, data: Data) -> None:
+    Args:
+        plan: The settings, the run's folder, and any checkpoint to resume from.
+        world: This process's rank and device.
+        data: This rank's loaders. After a resume they are moved to the checkpoint's position.
+
+    Attributes:
+        policy: The model, on this rank's device.
+        config: The plan's settings, with the learning rate and the warm-up filled in.
+        learner: Takes the optimizer steps, and counts them.
+    """
+
+    def __init__(self, plan: Plan, world: World, data: TrainingData) -> None:
         self._plan = plan
         self._world = world
         self._data = data
-        config = plan.config
-        saved = checkpoints.Checkpoint(plan.checkpoint) if plan.checkpoint else None
-        self.policy = saved.policy(averaged=False) if saved else _new_policy(config, data, world)
-        _make_ready(self.policy, config, data, world)
-        self.config = replace(
-            config,
-            lr=self.policy.learning_rates[config.size] if config.lr is None else config.lr,
-            warmup_steps=min(1000, config.steps // 20) if config.warmup_steps is None else config.warmup_steps,
-        )
-        self.learner = Learner(self.policy, self.config, world, plan.step, data.weigh)
-        if saved:
-            saved.restore(self.policy, self.learner.optimizer)
-            data.loader.load_state_dict(saved.record.loader)
-            data.seen = saved.record.random["samples"]
-            self.learner.window = Window(**saved.record.window)
-            if self.learner.average:
-                self.learner.average.load(saved.average())
-        # After each of the last few steps, since a failure is noticed late.
+
+        checkpoint = checkpoints.Checkpoint(plan.checkpoint) if plan.checkpoint else None
+        self.policy = checkpoint.policy(use_ema=False) if checkpoint else new_policy(plan.config, data, world)
+        self._prepare_policy()
+        self.config = _with_schedule_defaults(plan.config, self.policy)
+        self.learner = Learner(self.policy, self.config, world, plan.step, data.loss_weights)
+        if checkpoint:
+            self._restore(checkpoint)
+        # The data's position after each of the last few steps. The learner can notice a failure a step or two late,
+        # and the checkpoint that is saved then needs the position of the last good step.
         self._data_states = {plan.step: data.state()}
 
-    def run(self, metrics: Metrics | None, asked_to_stop: Callable[[], bool]) -> None:
-        """Train to the last step, or until a rank is asked to stop. Only the rank with `metrics` writes."""
-        if metrics:
-            self._announce()
-        try:
-            self._train(metrics, asked_to_stop)
-        except DataError as error:
-            raise DataError(f"{error}{self._rescue(metrics)}") from None
+    def _prepare_policy(self) -> None:
+        """Move the policy to the device, with channels-last convolutions, and let it encode the instructions."""
+        self.policy.to(self._world.device)
+        for weight in self.policy.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.to(memory_format=torch.channels_last)
+        for module in self.policy.modules():
+            if isinstance(module, InstructionEncoder):
+                module.precompute(self._data.instructions(), same_length=self._plan.config.compile)
 
-    def _train(self, metrics: Metrics | None, asked_to_stop: Callable[[], bool]) -> None:
-        config, learner, batches = self.config, self.learner, self._data.batches()
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+        """Load everything but the policy's weights, so that the run continues exactly as if it had not stopped."""
+        record = checkpoint.record
+        checkpoint.restore(self.policy, self.learner.optimizer)
+        self._data.loader.load_state_dict(record.loader)
+        self._data.samples_seen = record.random["samples"]
+        self.learner.sums = MetricSums(**record.window)
+        if self.learner.ema:
+            self.learner.ema.load(checkpoint.ema_weights())
+
+    def run(self, writer: MetricsWriter | None, asked_to_stop: Callable[[], bool]) -> None:
+        """Train up to the last step, or until any rank is asked to stop.
+
+        Args:
+            writer: The run's metrics writer on rank 0, and None on the others, which log and save nothing.
+            asked_to_stop: Returns whether this rank has had a stop request. It is called at each step.
+
+        Raises:
+            DataError: If a batch cannot be loaded. The last good step is saved first.
+            DivergedError: If a loss or a gradient is not finite.
+        """
+        if writer:
+            self._log_start()
+        try:
+            self._train(writer, asked_to_stop)
+        except DataError as error:
+            if not self._save_after_data_error(writer):
+                raise DataError(str(error)) from None
+            remedy = (
+                f"Step {self.learner.step} was saved first, and `--resume {self._plan.run.folder}` goes on from it."
+            )
+            raise DataError(f"{error}\n{remedy}") from None
+
+    def _train(self, writer: MetricsWriter | None, asked_to_stop: Callable[[], bool]) -> None:
+        config = self.config
+        learner = self.learner
+        has_validation = self._data.validation_loader is not None
+        batches = self._data.batches()
         while learner.step < config.steps and not learner.stopping:
             learner.take_step(batches, asked_to_stop)
-            self._data_states[learner.step] = self._data.state()
-            self._data_states.pop(learner.step - 3, None)
-            last = learner.step == config.steps
-            validates = self._data.validation is not None and (last or learner.step % config.eval_freq == 0)
-            if last or validates or learner.step % config.log_freq == 0:
-                self._report(metrics, validates)
-            if last or learner.stopping or learner.step % config.save_freq == 0:
-                learner.finish()  # on every rank, so that all read each step's result at the same point
-                self._save(metrics)
-            elif validates and config.keep_last and metrics and self._is_best():
-                self._save(metrics)
+            step = learner.step
+            self._data_states[step] = self._data.state()
+            self._data_states.pop(step - _DATA_STATES_KEPT, None)
 
-    def _report(self, metrics: Metrics | None, validates: bool) -> None:
-        learner = self.learner
-        figures = learner.close_window()
-        try:
-            if validates:
-                with learner.average.applied() if learner.average else contextlib.nullcontext():
-                    figures |= validate(self.policy, self._data, self._world)
-        finally:
-            if metrics:
-                metrics.add(learner.step, figures)
+            is_last_step = step == config.steps
+            should_validate = has_validation and (is_last_step or step % config.eval_freq == 0)
+            if is_last_step or should_validate or step % config.log_freq == 0:
+                self._log_metrics(writer, should_validate)
 
-    def _is_best(self) -> bool:
-        run, step = self._plan.run, self.learner.step
-        return run.best([*run.steps(), step]) == step
+            if is_last_step or learner.stopping or step % config.save_freq == 0:
+                learner.synchronize()  # Every rank does this, so that all learn of a stop or a failure at one step.
+                self._save(writer)
+            elif should_validate and config.keep_last and writer and self._has_best_validation():
+                self._save(writer)
 
-    def _rescue(self, metrics: Metrics | None) -> str:
-        """Save after the data has failed, and say so."""
-        self.learner.finish()
-        step, run = self.learner.step, self._plan.run
-        if step == self._plan.step or not self.config.save_checkpoint:
-            return ""
-        self._save(metrics)
-        self._world.wait()  # a rank that ends takes the others with it
-        return f"\nStep {step} was saved first, and `--resume {run.folder}` goes on from it."
-
-    def _announce(self) -> None:
-        weights = sum(weight.numel() for weight in self.learner.parameters)
-        where = f"{self._world.size} x {self._world.device.type}"
-        _log.info("%s: %.2f M weights on %s, from step %d", self.config.job_name, weights / 1e6, where, self._plan.step)
-        if self.config.eval_freq and not self._data.validation:
+    def _log_start(self) -> None:
+        million_weights = sum(weight.numel() for weight in self.learner.parameters) / 1e6
+        devices = f"{self._world.size} x {self._world.device.type}"
+        _log.info(
+            "%s: %.2f M weights on %s, from step %d", self.config.job_name, million_weights, devices, self._plan.step
+        )
+        if self.config.eval_freq and not self._data.validation_loader:
             _log.warning("No episode is held out, so there is no validation. `roboshard build --val-ratio` does that.")
 
-    def _save(self, metrics: Metrics | None) -> None:
-        data, learner, run = self._data, self.learner, self._plan.run
-        if not (metrics and self.config.save_checkpoint) or learner.step in run.steps():
+    def _log_metrics(self, writer: MetricsWriter | None, should_validate: bool) -> None:
+        """Write one line of metrics. Every rank must call this, since the metrics are reduced over all of them."""
+        learner = self.learner
+        metrics = learner.collect_metrics()
+        try:
+            if should_validate:
+                with learner.ema.applied() if learner.ema else contextlib.nullcontext():
+                    metrics |= validate(self.policy, self._data, self._world)
+        finally:  # The training metrics are written even if the validation fails.
+            if writer:
+                writer.add(learner.step, metrics)
+
+    def _has_best_validation(self) -> bool:
+        """Whether the current step validated at least as well as every saved checkpoint."""
+        run = self._plan.run
+        return run.best_step([*run.steps(), self.learner.step]) == self.learner.step
+
+    def _save_after_data_error(self, writer: MetricsWriter | None) -> bool:
+        """Save the last good step. Returns False if no step was taken, or checkpoints are turned off."""
+        self.learner.synchronize()
+        if self.learner.step == self._plan.step or not self.config.save_checkpoint:
+            return False
+        self._save(writer)
+        self._world.barrier()  # If another rank exited now, the launcher would end rank 0 while it is saving.
+        return True
+
+    def _save(self, writer: MetricsWriter | None) -> None:
+        """On rank 0, save a checkpoint of the current step unless it has one, and then apply --keep-last."""
+        run = self._plan.run
+        data = self._data
+        learner = self.learner
+        if not writer or not self.config.save_checkpoint or learner.step in run.steps():
             return
-        metrics.flush()
-        loader, seen = self._data_states[learner.step]
+        writer.flush()
+        data_state = self._data_states[learner.step]
         record = checkpoints.CheckpointRecord(
             step=learner.step,
             refs=list(self._plan.refs),
@@ -179,42 +207,21 @@ class Trainer:
             spec=self.policy.spec,
             strides=data.strides,
             action_kinds=data.action_kinds,
-            loader=loader,
-            random={"seed": self.config.seed, "samples": seen},
-            window=asdict(learner.window),
+            loader=data_state.loader,
+            random={"seed": self.config.seed, "samples": data_state.samples_seen},
+            window=asdict(learner.sums),
         )
-        average = learner.average.weights if learner.average else None
-        checkpoints.save(
-            run.checkpoint(learner.step), self.policy, learner.optimizer, data.preprocessors, record, average
-        )
+        folder = run.checkpoint(learner.step)
+        ema_weights = learner.ema.weights if learner.ema else None
+        checkpoints.save(folder, self.policy, learner.optimizer, data.preprocessors, record, ema_weights)
         if self.config.keep_last:
-            run.prune(self.config.keep_last)
+            run.delete_old_checkpoints(self.config.keep_last)
 
 
-def run_plan(plan: Plan, device: torch.device | None = None) -> Trained:
-    """Train, as one of the ranks if there are several. Rank 0 alone writes."""
-    run, metrics = plan.run, None
-    with contextlib.ExitStack() as stack:
-        asked_to_stop = stack.enter_context(stop_requests(run))
-        world = stack.enter_context(join(plan.config.gpus, device))
-        trainer = Trainer(plan, world, stack.enter_context(contextlib.closing(Data(plan, world))))
-        learner = trainer.learner
-        with contextlib.ExitStack() as writing:
-            if world.rank == 0:
-                record = RunRecord(list(plan.refs), asdict(trainer.config))
-                metrics = writing.enter_context(session(plan, record, lambda: learner.step, plan.config.steps))
-            world.wait()
-            trainer.run(metrics, asked_to_stop)
-        world.wait()
-    return Trained(run.folder, learner.step, learner.step == plan.config.steps)
-
-
-def fit(refs: Any = None, output: str | os.PathLike[str] | None = None, **options: Any) -> Trained:
-    """Train a policy by imitation.
-
-    Args:
-        refs: A version, a list of them, or `{ref: weight}`.
-        output: The run's folder.
-        **options: The flags of `roboshard train`, with underscores: `policy="flow"`, `steps=500`, `resume=RUN`.
-    """
-    return run_plan(make_plan({"refs": refs, "output": output, **options}))
+def _with_schedule_defaults(config: TrainConfig, policy: Policy) -> TrainConfig:
+    """Where they are not set, fill in the policy's own learning rate, and a warm-up of a twentieth of the steps."""
+    if config.lr is None:
+        config = replace(config, lr=policy.learning_rates[config.size])
+    if config.warmup_steps is None:
+        config = replace(config, warmup_steps=min(_MAX_DEFAULT_WARMUP_STEPS, config.steps // 20))
+    return config

@@ -1,5 +1,11 @@
-"""Flow matching in the manner of pi0.5: the observation is encoded once, and an expert denoises the action chunk."""
+"""The policy of `--policy flow`: flow matching in the manner of pi0.5, with no pretrained vision-language model.
 
+A transformer encodes the state, the instruction and the cameras once. An expert (`expert.py`) then attends to those
+tokens while it turns noise into a chunk of actions. With `--predict-latents`, a second expert learns to denoise the
+future frames of the sample's video latents in the same way. In shapes, B is the batch size.
+"""
+
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,139 +13,256 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from roboshard.train.policies import noise
-from roboshard.train.policies.base import Batch, Losses, Policy, PolicySpec, masked_mean, real_actions
-from roboshard.train.policies.expert import Block, Expert
-from roboshard.train.policies.positions import grid_code
-from roboshard.train.policies.text import Instructions
-from roboshard.train.policies.vision import Backbone, calm
+from roboshard.train.policies.base import Batch, Losses, Policy, PolicySpec, masked_mean, valid_action_mask
+from roboshard.train.policies.expert import Expert, TransformerBlock
+from roboshard.train.policies.positions import sinusoid_2d
+from roboshard.train.policies.text import InstructionEncoder
+from roboshard.train.policies.vision import Backbone, init_film_layer
 
-STEPS = 10  # of Euler's method, from noise to a chunk
-PATCH = 2  # latents along each side of a token, as in Wan's own transformer
+DENOISING_STEPS = 10  # Euler steps from pure noise to a prediction
+PATCH_SIZE = 2  # One token covers 2 x 2 cells of a latent frame, as in the transformer of the Wan video model.
 
-_SIZES = {"base": (512, 8, 4, 6), "tiny": (64, 4, 1, 2)}  # width, heads, the observation's layers, an expert's
-
-
-def _patches(latent: Tensor) -> Tensor:
-    """(B, cameras, C, T, h, w) to (B, T, cameras, cells, C * PATCH ** 2). An odd side gets zeros."""
-    padded = functional.pad(latent.float(), (0, -latent.shape[-1] % PATCH, 0, -latent.shape[-2] % PATCH))
-    return functional.pixel_unshuffle(padded.permute(0, 3, 1, 2, 4, 5), PATCH).flatten(-2).transpose(-1, -2)
+# Each expert draws its noise from the stream with this number, and its training times from the next stream.
+_ACTION_NOISE_STREAM = 0
+_FUTURE_NOISE_STREAM = 2
 
 
 @dataclass(frozen=True)
-class _Target:
-    """A sequence that an expert denoises. A token sees no later one, so padding at the end reaches nothing real."""
+class _FlowSize:
+    """The hyperparameters that `--size` chooses."""
+
+    width: int  # of a token
+    heads: int
+    encoder_layers: int
+    expert_layers: int
+
+
+_SIZES = {
+    "base": _FlowSize(width=512, heads=8, encoder_layers=4, expert_layers=6),
+    "tiny": _FlowSize(width=64, heads=4, encoder_layers=1, expert_layers=2),
+}
+
+
+def _patchify(latent: Tensor) -> Tensor:
+    """Cut video latents (B, cameras, C, T, h, w) into patches (B, T, cameras, patches, C * PATCH_SIZE ** 2).
+
+    A height or a width that is no multiple of the patch size is first padded with zeros.
+    """
+    height, width = latent.shape[-2:]
+    padded = functional.pad(latent.float(), (0, -width % PATCH_SIZE, 0, -height % PATCH_SIZE))
+    by_frame = padded.permute(0, 3, 1, 2, 4, 5)
+    patch_grid = functional.pixel_unshuffle(by_frame, PATCH_SIZE)  # (B, T, cameras, values, rows, columns)
+    return patch_grid.flatten(-2).transpose(-1, -2)
+
+
+@dataclass(frozen=True)
+class _EncodedObservation:
+    """The encoder's output, which the experts attend to."""
+
+    tokens: Tensor  # (B, M, width)
+    mask: Tensor  # bool (B, M), false for the tokens of missing cameras and of an instruction's padding
+
+
+@dataclass(frozen=True)
+class _Denoiser:
+    """An expert, with the layout of the sequence of N items that it denoises: actions, or patches of future frames.
+
+    No item attends to a later step or frame, so the padding past an episode's end cannot affect a valid item.
+    """
 
     expert: Expert
-    places: Tensor  # (N, width)
-    real: Tensor  # (B, N or 1, channels or 1): what exists for this robot, as is known when predicting too
-    sees: Tensor  # (B or 1, N, N)
-    stream: int  # of noise
+    positions: Tensor  # the items' position embeddings (N, width)
+    valid: Tensor  # bool (B, N or 1, channels or 1), false for the dimensions or cameras that a sample's robot lacks
+    causal_mask: Tensor  # bool (B or 1, N, N), true where the row's item may attend to the column's
+    noise_stream: int
 
-    def _visible(self, present: Tensor) -> Tensor:
-        count, length = len(present), len(self.places)
-        return torch.cat([present[:, None].expand(-1, length, -1), self.sees.expand(count, -1, -1)], 2)[:, None]
+    def squared_errors(self, clean: Tensor, seeds: Tensor, observation: _EncodedObservation) -> Tensor:
+        """The flow-matching loss of each value: noise `clean` (B, N, channels), and compare the predicted velocity."""
+        time = noise.uniform(seeds, self.noise_stream + 1) ** (1 / 1.5)  # Beta(1.5, 1) favours high noise levels.
+        velocity = self._noise(seeds) - clean
+        noisy = (clean + time[:, None, None] * velocity).where(self.valid, 0)
+        kv_cache = self.expert.build_kv_cache(observation.tokens)
+        predicted: Tensor = self.expert(noisy, self.positions, time, kv_cache, self._attention_mask(observation))
+        return (predicted - velocity).square()
+
+    def sample(self, seeds: Tensor, observation: _EncodedObservation) -> Tensor:
+        """Generate a sequence (B, N, channels), by following the velocity from noise at time 1 back to time 0."""
+        kv_cache = self.expert.build_kv_cache(observation.tokens)
+        attention_mask = self._attention_mask(observation)
+        noisy = self._noise(seeds).where(self.valid, 0)
+        for step in range(DENOISING_STEPS, 0, -1):
+            time = noisy.new_full((len(seeds),), step / DENOISING_STEPS)
+            velocity = self.expert(noisy, self.positions, time, kv_cache, attention_mask)
+            noisy = (noisy - velocity / DENOISING_STEPS).where(self.valid, 0)
+        return noisy
 
     def _noise(self, seeds: Tensor) -> Tensor:
-        return noise.normal(seeds, self.stream, len(self.places), self.expert.enter.in_features)
+        return noise.normal(seeds, self.noise_stream, len(self.positions), self.expert.channels)
 
-    def errors(self, clean: Tensor, seeds: Tensor, observed: Tensor, present: Tensor) -> Tensor:
-        time = noise.uniform(seeds, self.stream + 1) ** (1 / 1.5)  # Beta(1.5, 1): mostly where the noise is high
-        velocity = self._noise(seeds) - clean
-        noisy = (clean + time[:, None, None] * velocity).where(self.real, 0)
-        guess: Tensor = self.expert(noisy, self.places, time, self.expert.memorize(observed), self._visible(present))
-        return (guess - velocity).square()
-
-    def sample(self, seeds: Tensor, observed: Tensor, present: Tensor) -> Tensor:
-        memory, visible = self.expert.memorize(observed), self._visible(present)
-        noisy = self._noise(seeds).where(self.real, 0)
-        for step in range(STEPS, 0, -1):
-            velocity = self.expert(noisy, self.places, noisy.new_full((len(seeds),), step / STEPS), memory, visible)
-            noisy = (noisy - velocity / STEPS).where(self.real, 0)
-        return noisy
+    def _attention_mask(self, observation: _EncodedObservation) -> Tensor:
+        """Bool (B, 1, N, M + N): what each item may attend to, among the observation's tokens and the other items."""
+        to_observation = observation.mask[:, None].expand(-1, len(self.positions), -1)
+        to_sequence = self.causal_mask.expand(len(observation.mask), -1, -1)
+        return torch.cat([to_observation, to_sequence], 2)[:, None]
 
 
 class Flow(Policy):
+    """A flow-matching policy. Its loss is the squared error of the predicted velocity.
+
+    Args:
+        spec: The shapes of the data, the model's size, the text encoder, and what the policy does with video latents.
+
+    Attributes:
+        instructions: The instruction encoder, or None if `spec.text_encoder` is "none".
+        backbone: The image encoder, or None if the policy has no camera or observes latents.
+        encoder: The transformer blocks that encode the observation.
+        action_expert: The denoiser of the action chunk.
+        future_expert: The denoiser of the future latent frames. It exists only if `spec.predict_latents` is above 0.
+    """
+
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__(spec)
-        width, heads, layers, expert_layers = _SIZES[spec.size]
-        self.instructions = None if spec.text_encoder == "none" else Instructions(spec, width)
+        size = _SIZES[spec.size]
+        width = size.width
+        latent_cameras, latent_channels, latent_frames, latent_height, latent_width = spec.latent_shape or (0,) * 5
+        patch_channels = latent_channels * PATCH_SIZE**2
+        self._patch_rows = math.ceil(latent_height / PATCH_SIZE)
+        self._patch_columns = math.ceil(latent_width / PATCH_SIZE)
+
+        # The attribute names are checkpoint keys: `cells` and `state` are input projections, and each `*_places` is a
+        # learned position embedding. Another order of these lines would change the initial weights that a seed gives.
+        self.instructions = None if spec.text_encoder == "none" else InstructionEncoder(spec, width)
         self.backbone = Backbone(spec.size) if spec.cameras and spec.observe == "pixels" else None
         if self.backbone and self.instructions:
             self.film = nn.Linear(width, 2 * self.backbone.stem_width)
-            calm(self.film, spec.size)
-        cameras, channels, frames, *sides = spec.latent_shape or (0, 0, 0, 0, 0)
-        self._grid = (-(-sides[0] // PATCH), -(-sides[1] // PATCH))
-        if self.backbone or spec.observe == "latents":
-            self.cells = nn.Linear(self.backbone.width if self.backbone else channels * PATCH**2, width)
-            self.camera_places = nn.Embedding(spec.cameras if self.backbone else cameras, width)
-        self.state = nn.Linear(2 * spec.state_dim + spec.action_dim, width)
-        self.encoder = nn.ModuleList(Block(width, heads, steered=False) for _ in range(layers))
-        self.action_expert = Expert(spec.action_dim, width, heads, expert_layers)
+            init_film_layer(self.film, spec.size)
+        if self.backbone:
+            self.cells = nn.Linear(self.backbone.width, width)
+            self.camera_places = nn.Embedding(spec.cameras, width)
+        elif spec.observe == "latents":
+            self.cells = nn.Linear(patch_channels, width)
+            self.camera_places = nn.Embedding(latent_cameras, width)
+        self.state = nn.Linear(2 * spec.state_dim + spec.action_dim, width)  # It reads the state and two masks.
+        self.encoder = nn.ModuleList(
+            TransformerBlock(width, size.heads, conditioned=False) for _ in range(size.encoder_layers)
+        )
+
+        self.action_expert = Expert(spec.action_dim, width, size.heads, size.expert_layers)
         self.step_places = nn.Embedding(spec.chunk, width)
         if spec.predict_latents:
-            self.future_expert = Expert(channels * PATCH**2, width, heads, expert_layers)
-            self.future_places = nn.Embedding((frames - 1) * cameras, width)
+            self.future_expert = Expert(patch_channels, width, size.heads, size.expert_layers)
+            self.future_places = nn.Embedding((latent_frames - 1) * latent_cameras, width)
 
     def prepare(self, batch: Batch) -> Batch:
         return self.instructions.prepare(batch) if self.instructions else batch
 
-    def _observe(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Tokens (B, N, width), and which of them are present (B, N). Of a clip, only latent 0 is looked at."""
-        # The masks tell a padded dimension from one that is at its mean, and so one robot from another.
-        state = self.state(torch.cat([batch["state"], batch["state_mask"], batch["action_mask"]], 1))[:, None]
-        parts, present = [state], [torch.ones_like(state[:, :, 0], dtype=torch.bool)]
-        film = None
-        if self.instructions:
-            words, gist = self.instructions(batch)
-            parts.append(words)
-            present.append(batch["text_mask"])
-            film = self.film(gist) if self.backbone else None
-        if self.backbone:
-            features = self.backbone(batch["image"], film)
-            grid, real = features.shape[2:], batch["image_mask"]
-            cells = features.flatten(2).transpose(1, 2).unflatten(0, (len(state), -1))
-        elif self.spec.observe == "latents":
-            cells, grid, real = _patches(batch["latent"][:, :, :, :1])[:, 0], self._grid, batch["latent_mask"]
-        if self.backbone or self.spec.observe == "latents":
-            places = self.camera_places.weight[:, None] + grid_code(grid[0], grid[1], state.shape[-1], state.device)
-            parts.append((self.cells(cells) + places).flatten(1, 2))
-            present.append(real.repeat_interleave(cells.shape[2], 1))
-        tokens, visible = torch.cat(parts, 1), torch.cat(present, 1)
-        for block in self.encoder:
-            tokens = block(tokens, visible[:, None, None])
-        return functional.layer_norm(tokens, tokens.shape[-1:]), visible
-
-    def _actions(self, batch: Batch) -> _Target:
-        real = batch["action_mask"][:, None]
-        return _Target(
-            self.action_expert, self.step_places.weight, real, real.new_ones(1, *[self.spec.chunk] * 2).tril(), 0
-        )
-
-    def _future(self, batch: Batch) -> _Target:
-        views, cameras, cells = self.future_places.weight, batch["latent_mask"], self._grid[0] * self._grid[1]
-        places = (views[:, None] + grid_code(*self._grid, views.shape[1], views.device)).flatten(0, 1)
-        real = cameras.repeat(1, len(views) // cameras.shape[1]).repeat_interleave(cells, 1)
-        frame = torch.arange(len(places), device=views.device) // (cells * cameras.shape[1])
-        return _Target(self.future_expert, places, real[:, :, None], (frame[:, None] >= frame) & real[:, None], 2)
-
     def loss(self, batch: Batch) -> Losses:
-        context = (batch["seed"], *self._observe(batch))
-        actions = masked_mean(self._actions(batch).errors(batch["action_chunk"], *context), real_actions(batch))
+        observation = self._encode_observation(batch)
+        errors = self._action_denoiser(batch).squared_errors(batch["action_chunk"], batch["seed"], observation)
+        action_loss = masked_mean(errors, valid_action_mask(batch))
         if not self.spec.predict_latents:
-            return {"loss": actions}
-        target, future = self._future(batch), _patches(batch["latent"][:, :, :, 1:]).flatten(1, 3)
-        is_pad = batch["latent_is_pad"][:, 1:]
-        real = target.real & ~is_pad.repeat_interleave(future.shape[1] // is_pad.shape[1], 1)[:, :, None]
-        latents = masked_mean(target.errors(future, *context), real)
-        return {"loss": actions + self.spec.predict_latents * latents, "action_loss": actions, "latent_loss": latents}
+            return {"loss": action_loss}
+        latent_loss = self._future_loss(batch, observation)
+        total = action_loss + self.spec.predict_latents * latent_loss
+        return {"loss": total, "action_loss": action_loss, "latent_loss": latent_loss}
 
     def predict(self, batch: Batch) -> Tensor:
-        return self._actions(batch).sample(batch["seed"], *self._observe(batch))
+        return self._action_denoiser(batch).sample(batch["seed"], self._encode_observation(batch))
 
     def predict_future(self, batch: Batch) -> Tensor:
-        """Latents 1 and on, (B, cameras, C, T - 1, h, w), of a policy that was trained with --predict-latents."""
+        """Generate the future of the video latents. The policy must have been trained with `--predict-latents`.
+
+        Args:
+            batch: A prepared batch, as for `predict`, which also has `latent_mask`.
+
+        Returns:
+            Every latent frame after the first, (B, cameras, C, T - 1, h, w).
+        """
         assert self.spec.latent_shape
         cameras, _, frames, height, width = self.spec.latent_shape
-        tokens = self._future(batch).sample(batch["seed"], *self._observe(batch))
-        cells = torch.unflatten(tokens, 1, (frames - 1, cameras, *self._grid)).movedim(-1, 3)
-        return functional.pixel_shuffle(cells, PATCH)[..., :height, :width].permute(0, 2, 3, 1, 4, 5)
+        patches = self._future_denoiser(batch).sample(batch["seed"], self._encode_observation(batch))
+        # These three lines undo `_patchify`.
+        patch_grid = torch.unflatten(patches, 1, (frames - 1, cameras, self._patch_rows, self._patch_columns))
+        padded = functional.pixel_shuffle(patch_grid.movedim(-1, 3), PATCH_SIZE)
+        return padded[..., :height, :width].permute(0, 2, 3, 1, 4, 5)
+
+    def _encode_observation(self, batch: Batch) -> _EncodedObservation:
+        """Run the encoder on one token for the state, the instruction's tokens, and the cameras' tokens."""
+        # The masks tell a padded dimension from one that is at its mean, and so one robot from another.
+        state = torch.cat([batch["state"], batch["state_mask"], batch["action_mask"]], 1)
+        state_token = self.state(state)[:, None]
+        token_groups = [state_token]
+        masks = [torch.ones_like(state_token[:, :, 0], dtype=torch.bool)]
+
+        film = None
+        if self.instructions:
+            text_tokens, mean_text_token = self.instructions(batch)
+            token_groups.append(text_tokens)
+            masks.append(batch["text_mask"])
+            if self.backbone:
+                film = self.film(mean_text_token)
+
+        if self.backbone or self.spec.observe == "latents":
+            camera_tokens, camera_mask = self._camera_tokens(batch, film)
+            token_groups.append(camera_tokens)
+            masks.append(camera_mask)
+
+        tokens = torch.cat(token_groups, 1)
+        mask = torch.cat(masks, 1)
+        for block in self.encoder:
+            tokens = block(tokens, mask[:, None, None])
+        return _EncodedObservation(functional.layer_norm(tokens, tokens.shape[-1:]), mask)
+
+    def _camera_tokens(self, batch: Batch, film: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Tokens (B, cameras * cells, width), and a mask (B, cameras * cells) that is false for missing cameras.
+
+        A cell is one position of the backbone's feature map, or one patch of the first latent frame. The later latent
+        frames show the future, which a robot cannot see.
+        """
+        if self.backbone:
+            has_camera = batch["image_mask"]
+            feature_maps = self.backbone(batch["image"], film)
+            rows, columns = feature_maps.shape[2:]
+            cells = feature_maps.flatten(2).transpose(1, 2).unflatten(0, (len(has_camera), -1))
+        else:
+            has_camera = batch["latent_mask"]
+            rows = self._patch_rows
+            columns = self._patch_columns
+            cells = _patchify(batch["latent"][:, :, :, :1])[:, 0]
+        # Either way, `cells` is (B, cameras, rows * columns, channels).
+        cell_positions = sinusoid_2d(rows, columns, self.cells.out_features, cells.device)
+        positions = self.camera_places.weight[:, None] + cell_positions
+        tokens = (self.cells(cells) + positions).flatten(1, 2)
+        return tokens, has_camera.repeat_interleave(cells.shape[2], dim=1)
+
+    def _action_denoiser(self, batch: Batch) -> _Denoiser:
+        """The denoiser whose items are the actions of a chunk."""
+        valid = batch["action_mask"][:, None]
+        causal_mask = valid.new_ones(1, self.spec.chunk, self.spec.chunk).tril()
+        return _Denoiser(self.action_expert, self.step_places.weight, valid, causal_mask, _ACTION_NOISE_STREAM)
+
+    def _future_denoiser(self, batch: Batch) -> _Denoiser:
+        """The denoiser whose items are the patches of the future latent frames: by frame, then camera, then patch."""
+        has_camera = batch["latent_mask"]
+        cameras = has_camera.shape[1]
+        image_positions = self.future_places.weight  # a row for each camera of each future frame
+        future_frames = len(image_positions) // cameras
+        patches_per_image = self._patch_rows * self._patch_columns
+        device = image_positions.device
+
+        patch_positions = sinusoid_2d(self._patch_rows, self._patch_columns, image_positions.shape[1], device)
+        positions = (image_positions[:, None] + patch_positions).flatten(0, 1)
+        valid = has_camera.repeat(1, future_frames).repeat_interleave(patches_per_image, dim=1)
+        frame_of_patch = torch.arange(len(positions), device=device) // (patches_per_image * cameras)
+        causal_mask = (frame_of_patch[:, None] >= frame_of_patch) & valid[:, None]
+        return _Denoiser(self.future_expert, positions, valid[:, :, None], causal_mask, _FUTURE_NOISE_STREAM)
+
+    def _future_loss(self, batch: Batch, observation: _EncodedObservation) -> Tensor:
+        """Each sample's loss (B,) on the latent frames after the first, but for those past the episode's end."""
+        denoiser = self._future_denoiser(batch)
+        patches = _patchify(batch["latent"][:, :, :, 1:]).flatten(1, 3)
+        frame_is_pad = batch["latent_is_pad"][:, 1:]
+        patches_per_frame = patches.shape[1] // frame_is_pad.shape[1]
+        patch_is_pad = frame_is_pad.repeat_interleave(patches_per_frame, dim=1)
+        valid = denoiser.valid & ~patch_is_pad[:, :, None]
+        return masked_mean(denoiser.squared_errors(patches, batch["seed"], observation), valid)

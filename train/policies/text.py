@@ -1,4 +1,8 @@
-"""Instructions as tokens: learned words, a frozen pretrained encoder, or a layer's stored embeddings."""
+"""Turns a batch's language instructions into token embeddings for the built-in policies.
+
+`--text-encoder` chooses the source: "words" learns an embedding for each hashed word, "stored" takes the embeddings
+that were built into the store's clip layer, and any other value names a frozen pretrained Hugging Face encoder.
+"""
 
 import re
 import zlib
@@ -15,26 +19,36 @@ from roboshard.loaders.batching.device import upload
 from roboshard.train.policies.base import Batch, PolicySpec
 from roboshard.train.policies.positions import sinusoid
 
-PRETRAINED = "google-t5/t5-small"
-MAX_TOKENS = 64
-_BUCKETS = {"base": 16_384, "tiny": 1024}
-_WORD = re.compile(
-    r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+"
-)  # Chinese and Japanese by character
-_PROBE = "pick up the red block"
-_AT_ONCE = 256  # texts that are encoded together before training
-_MOST_KEPT = 2 << 30  # bytes of embeddings: a million of t5-small's tokens
+DEFAULT_PRETRAINED_ENCODER = "google-t5/t5-small"
+MAX_TOKENS = 64  # Later words or tokens of an instruction are ignored.
+
+_HASH_BUCKETS = {"base": 16_384, "tiny": 1024}  # rows of the word embedding, for each model size
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_KANA_AND_HAN = r"\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_KANA_AND_HAN}]|[^\W{_KANA_AND_HAN}]+")
+
+_PROBE_TEXT = "pick up the red block"  # Its embedding is a checkpoint's fingerprint of the pretrained encoder.
+_PROBE_TOLERANCE = 0.01  # the relative change in that embedding above which the encoder counts as another
+_PRECOMPUTE_BATCH_SIZE = 256
+_MAX_CACHE_BYTES = 2 << 30  # enough for the embeddings of a million tokens of t5-small
 
 
 @lru_cache(maxsize=1 << 16)
-def _word_numbers(text: str, buckets: int) -> Tensor:
-    """(tokens, 2). Each word has two hashes, so two words hardly ever share both; an empty text is one token."""
-    codes = [zlib.crc32(word.encode()) for word in _WORD.findall(text.casefold())[:MAX_TOKENS] or [""]]
-    return torch.tensor([divmod(code % buckets**2, buckets) for code in codes])
+def _hash_words(text: str, buckets: int) -> Tensor:
+    """Two embedding rows for each word, int64 (words, 2), so that two words hardly ever have both in common.
+
+    A text without words counts as one empty word.
+    """
+    words = _WORD.findall(text.casefold())[:MAX_TOKENS] or [""]
+    hashes = [zlib.crc32(word.encode()) for word in words]
+    return torch.tensor([divmod(word_hash % buckets**2, buckets) for word_hash in hashes])
 
 
-class _Frozen:
-    """Not a module, so that its weights stay out of the optimizer and the checkpoints."""
+class _FrozenEncoder:
+    """A pretrained text encoder, with a cache of its outputs.
+
+    It is not an `nn.Module`, so that its weights stay out of the optimizer and the checkpoints.
+    """
 
     def __init__(self, name: str) -> None:
         import transformers
@@ -46,113 +60,146 @@ class _Frozen:
                 name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
             )
         except (OSError, ValueError) as error:
-            found = f"The text encoder {name} cannot be loaded ({summary(error)})"
-            raise ConfigError(f"{found}. Name a hub model or a folder with safetensors weights, or 'words'.") from None
-        self._kept: dict[tuple[str, torch.device], Tensor] = {}
-        self._kept_bytes = 0
+            raise ConfigError(
+                f"The text encoder {name} cannot be loaded ({summary(error)}). "
+                "Name a hub model or a folder with safetensors weights, or 'words'."
+            ) from None
+        self._cache: dict[tuple[str, torch.device], Tensor] = {}
+        self._cache_bytes = 0
 
     @property
-    def is_full(self) -> bool:
-        return self._kept_bytes >= _MOST_KEPT
+    def cache_is_full(self) -> bool:
+        return self._cache_bytes >= _MAX_CACHE_BYTES
 
     def embed(self, texts: Sequence[str], device: torch.device) -> list[Tensor]:
-        """(tokens, D) for each text. Those that are new are encoded together, and kept if there is room."""
-        new = [text for text in dict.fromkeys(texts) if (text, device) not in self._kept]
-        encoded = dict(zip(new, self._encode(new, device), strict=True)) if new else {}
-        if not self.is_full:
-            self._kept |= {(text, device): embedding for text, embedding in encoded.items()}
-            self._kept_bytes += sum(embedding.nbytes for embedding in encoded.values())
-        return [encoded[text] if text in encoded else self._kept[text, device] for text in texts]
+        """Each text's embedding (tokens, D). Uncached texts are encoded in one batch, and cached if there is room."""
+        uncached = [text for text in dict.fromkeys(texts) if (text, device) not in self._cache]
+        encoded: dict[str, Tensor] = {}
+        if uncached:
+            encoded = dict(zip(uncached, self._encode(uncached, device), strict=True))
+        if not self.cache_is_full:
+            for text, embedding in encoded.items():
+                self._cache[text, device] = embedding
+                self._cache_bytes += embedding.nbytes
+        return [encoded[text] if text in encoded else self._cache[text, device] for text in texts]
 
     def tokenize(self, texts: Sequence[str]) -> Mapping[str, list[list[int]]]:
-        tokens: Mapping[str, list[list[int]]] = self._tokenizer(
+        """The model's inputs, such as `input_ids` and `attention_mask`, each with an unpadded row for each text."""
+        inputs: Mapping[str, list[list[int]]] = self._tokenizer(
             list(texts), truncation=True, max_length=MAX_TOKENS, return_attention_mask=True
         )
-        return tokens
+        return inputs
 
     @torch.no_grad()
     def _encode(self, texts: Sequence[str], device: torch.device) -> Sequence[Tensor]:
-        """In float32 and with the padding masked, so that a text's embedding is the same here and on the robot."""
-        tokens = self.tokenize(texts)
-        lengths = [len(ids) for ids in tokens["input_ids"]]
+        """Run the model in float32 with the padding masked, so a text embeds the same in training and on a robot."""
+        inputs = self.tokenize(texts)
+        lengths = [len(ids) for ids in inputs["input_ids"]]
         longest = max(lengths)
-        # Padded here, at the end, since some tokenizers have no padding token and others pad at the start.
-        inputs = {key: [row + [0] * (longest - len(row)) for row in rows] for key, rows in tokens.items()}
-        on_device = {key: upload(rows, device, torch.int64) for key, rows in inputs.items()}
+        # The tokenizer is not asked to pad, since some have no padding token and others pad at the start.
+        padded_inputs = {}
+        for key, rows in inputs.items():
+            padded_inputs[key] = [row + [0] * (longest - len(row)) for row in rows]
+        tensors = {key: upload(rows, device, torch.int64) for key, rows in padded_inputs.items()}
         with torch.autocast(device.type, enabled=False):
-            padded: Tensor = self._model.to(device)(**on_device).last_hidden_state
-        real_rows = upload(np.flatnonzero(inputs["attention_mask"]), device)
-        return torch.split(padded.flatten(0, 1)[real_rows], lengths)
+            embeddings: Tensor = self._model.to(device)(**tensors).last_hidden_state
+        unpadded_rows = upload(np.flatnonzero(padded_inputs["attention_mask"]), device)
+        return torch.split(embeddings.flatten(0, 1)[unpadded_rows], lengths)
 
 
-class Instructions(nn.Module):
+class InstructionEncoder(nn.Module):
+    """Embeds instructions as tokens of `width` channels, in two stages.
+
+    `prepare` turns the strings into padded tensors, outside `torch.compile`. `forward` applies the learned weights.
+    """
+
     def __init__(self, spec: PolicySpec, width: int) -> None:
         super().__init__()
-        self._kind, self._buckets = spec.text_encoder, _BUCKETS[spec.size]
-        self._frozen = None if self._kind in ("words", "stored") else _Frozen(self._kind)
-        self._least_tokens = 0  # that a batch is padded to
-        if self._kind == "words":
+        self._encoder_name = spec.text_encoder
+        self._buckets = _HASH_BUCKETS[spec.size]
+        self._frozen = None if spec.text_encoder in ("words", "stored") else _FrozenEncoder(spec.text_encoder)
+        self._min_padded_length = 0  # in tokens
+
+        if spec.text_encoder == "words":
             self.words = nn.Embedding(self._buckets, width)
-            self.order = nn.Buffer(sinusoid(torch.arange(MAX_TOKENS), width), persistent=False)
+            self._word_positions = nn.Buffer(sinusoid(torch.arange(MAX_TOKENS), width), persistent=False)
             return
-        given = spec.prompt_dim
+        embedding_width = spec.prompt_dim
         if self._frozen:
-            self.probe = nn.Buffer(self._frozen.embed([_PROBE], torch.device("cpu"))[0].mean(0))
-            self.register_load_state_dict_post_hook(Instructions._check_encoder)  # type: ignore[no-untyped-call]
-            given = len(self.probe)
-        self.projection = nn.Sequential(nn.LayerNorm(given), nn.Linear(given, width))
+            # A checkpoint has this buffer in place of the encoder's weights, to notice when those have changed.
+            self.probe = nn.Buffer(self._embed_probe_text(torch.device("cpu")))
+            self.register_load_state_dict_post_hook(InstructionEncoder._check_probe)  # type: ignore[no-untyped-call]
+            embedding_width = len(self.probe)
+        self.projection = nn.Sequential(nn.LayerNorm(embedding_width), nn.Linear(embedding_width, width))
 
-    def _check_encoder(self, _: object) -> None:
-        assert self._frozen
-        now = self._frozen.embed([_PROBE], self.probe.device)[0].mean(0)
-        if (now - self.probe).norm() > 0.01 * now.norm():
-            raise ConfigError(f"The text encoder {self._kind} has other weights now than the policy was trained with.")
+    def precompute(self, texts: Sequence[str], same_length: bool) -> None:
+        """Encode a run's instructions before the first step, so that no step has to run the frozen encoder.
 
-    def expect(self, texts: Sequence[str], same_length: bool) -> None:
-        """Get ready to train on these instructions, so that no step has to run the frozen encoder.
-
-        With `same_length`, every batch is padded to the longest of them, and a compiled step has only one shape.
+        With `same_length`, every later batch is padded to the longest of them, so a compiled step sees only one shape.
         """
-        if self._kind == "stored":
+        if self._encoder_name == "stored":
             return
-        groups = [texts[start : start + _AT_ONCE] for start in range(0, len(texts), _AT_ONCE)]
-        for group in groups:
-            if self._frozen and not self._frozen.is_full:
+        for start in range(0, len(texts), _PRECOMPUTE_BATCH_SIZE):
+            group = texts[start : start + _PRECOMPUTE_BATCH_SIZE]
+            if self._frozen and not self._frozen.cache_is_full:
                 self._frozen.embed(group, self._device)
             if same_length:
-                self._least_tokens = max(self._least_tokens, *self._lengths(group))
+                self._min_padded_length = max(self._min_padded_length, *self._count_tokens(group))
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Add `text`, and `text_mask` (B, N), which is false for padding.
+
+        `text` has the words' hashes, int64 (B, N, 2), or else the frozen or stored embeddings, float32 (B, N, D).
+        """
+        if self._encoder_name == "stored":
+            return batch | {"text": batch["prompt_emb"].float(), "text_mask": batch["prompt_mask"]}
+        device = self._device
+        if self._frozen:
+            sequences = self._frozen.embed(batch["instruction"], device)
+        else:
+            sequences = [_hash_words(text, self._buckets) for text in batch["instruction"]]
+        lengths = np.array([len(sequence) for sequence in sequences])
+        padded_length = max(self._min_padded_length, lengths.max())
+        mask = np.arange(padded_length) < lengths[:, None]
+
+        # One lookup pads the whole batch. The table is a row of zeros, for the padding, and then all tokens end to end.
+        zero_row = sequences[0].new_zeros(1, sequences[0].shape[1])
+        table = torch.cat([zero_row, *sequences])
+        table_rows = mask.cumsum().reshape(mask.shape) * mask
+        text = upload(table, device)[upload(table_rows, device)]
+        return batch | {"text": text, "text_mask": upload(mask, device)}
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns a prepared batch's tokens (B, N, width), and their mean (B, width), which leaves out the padding."""
+        text = batch["text"]
+        mask = batch["text_mask"][:, :, None]
+        if self._encoder_name == "words":
+            word_embeddings = self.words(text).sum(2)
+            # Positions multiply the words. If they were added, "red on blue" and "blue on red" would have one mean.
+            tokens = word_embeddings * (1 + self._word_positions[: text.shape[1]] / 2)
+        else:
+            tokens = self.projection(text)
+        mean_token = tokens.where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)
+        return tokens, mean_token
 
     @property
     def _device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def _lengths(self, texts: Sequence[str]) -> list[int]:
+    def _count_tokens(self, texts: Sequence[str]) -> list[int]:
         if self._frozen:
             return [len(ids) for ids in self._frozen.tokenize(texts)["input_ids"]]
-        return [len(_word_numbers(text, self._buckets)) for text in texts]
+        return [len(_hash_words(text, self._buckets)) for text in texts]
 
-    def prepare(self, batch: Batch) -> Batch:
-        if self._kind == "stored":
-            return batch | {"text": batch["prompt_emb"].float(), "text_mask": batch["prompt_mask"]}
-        texts, device = batch["instruction"], self._device
-        if self._frozen:
-            tokens = self._frozen.embed(texts, device)
-        else:
-            tokens = [_word_numbers(text, self._buckets) for text in texts]
-        lengths = np.array([len(each) for each in tokens])
-        is_real = np.arange(max(self._least_tokens, lengths.max())) < lengths[:, None]
-        # All tokens end to end after a row of zeros, which the padding takes.
-        joined = torch.cat([tokens[0].new_zeros(1, tokens[0].shape[1]), *tokens])
-        rows = is_real.cumsum().reshape(is_real.shape) * is_real
-        text = upload(joined, device)[upload(rows, device)]
-        return batch | {"text": text, "text_mask": upload(is_real, device)}
+    def _embed_probe_text(self, device: torch.device) -> Tensor:
+        assert self._frozen
+        (tokens,) = self._frozen.embed([_PROBE_TEXT], device)
+        return tokens.mean(0)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The tokens (B, N, width), and their mean over the real ones (B, width)."""
-        text, real = batch["text"], batch["text_mask"][:, :, None]
-        if self._kind == "words":
-            # A product, since a sum's mean would be the same for "red on blue" and "blue on red".
-            tokens = self.words(text).sum(2) * (1 + self.order[: text.shape[1]] / 2)
-        else:
-            tokens = self.projection(text)
-        return tokens, tokens.where(real, 0).sum(1) / real.sum(1).clamp(min=1)
+    def _check_probe(self, _incompatible_keys: object) -> None:
+        """Refuse a checkpoint that was trained with other weights in the frozen encoder. It runs after each load."""
+        current = self._embed_probe_text(self.probe.device)
+        if (current - self.probe).norm() > _PROBE_TOLERANCE * current.norm():
+            raise ConfigError(
+                f"The text encoder {self._encoder_name} has other weights now than the policy was trained with."
+            )

@@ -1,4 +1,8 @@
-"""The picture encoder: ResNet-18, or a part of it that is small enough for a CPU."""
+"""The image encoder of both built-in policies: a ResNet-18, or a smaller ResNet that trains on a CPU.
+
+An instruction can steer it through FiLM (feature-wise linear modulation), which scales and shifts each channel of the
+features after the first convolution, the stem.
+"""
 
 import os
 from itertools import pairwise
@@ -14,88 +18,140 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from roboshard.errors import ConfigError, summary
 
-IMAGENET = "timm/resnet18.a1_in1k"
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-STAGES = ("layer1", "layer2", "layer3", "layer4")
-_TINY = (16, 32, 64, 128)
+IMAGENET_WEIGHTS = "timm/resnet18.a1_in1k"  # a repository on the Hugging Face hub
+IMAGENET_MEAN = (0.485, 0.456, 0.406)  # of red, green and blue, on a scale of 0 to 1
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+_STAGE_NAMES = ("layer1", "layer2", "layer3", "layer4")
+_TINY_STAGE_WIDTHS = (16, 32, 64, 128)
 
 
-def affine(norm: FrozenBatchNorm2d) -> tuple[Tensor, Tensor]:
-    """The scale and shift that a frozen norm comes to."""
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return scale, norm.bias - norm.running_mean * scale
+def init_film_layer(layer: nn.Linear, size: str) -> None:
+    """Initialize the layer that computes a backbone's FiLM input.
 
-
-def _convolve(features: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
-    """The norm goes into the weights, which saves two passes over the far larger features, and two more backward."""
-    scale, shift = affine(norm)
-    return functional.conv2d(features, conv.weight * scale[:, None, None, None], shift, conv.stride, conv.padding)
-
-
-def calm(film: nn.Linear, size: str) -> None:
-    """A pretrained backbone must start undisturbed. A new one learns sooner if instructions matter from the start."""
+    At size "base" it starts at zero, so that it does not disturb a pretrained backbone. At "tiny" it keeps its random
+    weights, since a new backbone learns sooner if the instructions matter from the start.
+    """
     if size == "base":
-        nn.init.zeros_(film.weight)
-        nn.init.zeros_(film.bias)
+        nn.init.zeros_(layer.weight)
+        nn.init.zeros_(layer.bias)
+
+
+def _conv_and_norm(features: Tensor, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> Tensor:
+    """Compute `norm(conv(features))` as one convolution.
+
+    Folding the norm into the kernel saves two passes over the far larger features, and two more in the backward pass.
+    """
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    bias = norm.bias - norm.running_mean * scale
+    kernel = conv.weight * scale[:, None, None, None]
+    return functional.conv2d(features, kernel, bias, conv.stride, conv.padding)
+
+
+def _run_block(features: Tensor, block: BasicBlock) -> Tensor:
+    """Compute `block(features)`, with the block's norms folded into its convolutions."""
+    residual = _conv_and_norm(features, block.conv1, block.bn1).relu_()
+    residual = _conv_and_norm(residual, block.conv2, block.bn2)
+    shortcut = features
+    if block.downsample:
+        conv, norm = block.downsample
+        shortcut = _conv_and_norm(features, conv, norm)
+    return (residual + shortcut).relu_()
+
+
+def _tiny_stages() -> list[nn.Sequential]:
+    """Four stages of one block each. Every stage after the first halves the resolution."""
+    stem_width = _TINY_STAGE_WIDTHS[0]
+    stages = [nn.Sequential(BasicBlock(stem_width, stem_width, norm_layer=FrozenBatchNorm2d))]
+    for in_width, out_width in pairwise(_TINY_STAGE_WIDTHS):
+        downsample = nn.Sequential(conv1x1(in_width, out_width, stride=2), FrozenBatchNorm2d(out_width))
+        block = BasicBlock(in_width, out_width, stride=2, downsample=downsample, norm_layer=FrozenBatchNorm2d)
+        stages.append(nn.Sequential(block))
+    return stages
 
 
 class Backbone(nn.Module):
-    """Its weights have torchvision's names. Tiny is a quarter as wide, with one block in each stage.
+    """A ResNet without its classifier, whose weights have torchvision's names.
 
-    The norms are frozen, so a sample's features do not depend on its batch.
+    Its batch norms are frozen, so a sample's features do not depend on the rest of its batch.
+
+    Args:
+        size: "base" for ResNet-18, or "tiny" for a network a quarter as wide, with one block in each stage.
+
+    Attributes:
+        stem_width: The channels after the first convolution, which FiLM modulates.
+        width: The channels of the output.
     """
 
     def __init__(self, size: str) -> None:
         super().__init__()
         if size == "base":
-            full = resnet18(norm_layer=FrozenBatchNorm2d)
-            self.conv1, self.bn1 = full.conv1, full.bn1
-            stages = [getattr(full, name) for name in STAGES]
+            resnet = resnet18(norm_layer=FrozenBatchNorm2d)
+            self.conv1 = resnet.conv1
+            self.bn1 = resnet.bn1
+            stages = [getattr(resnet, name) for name in _STAGE_NAMES]
         else:
-            self.conv1, self.bn1 = nn.Conv2d(3, _TINY[0], 7, 2, 3, bias=False), FrozenBatchNorm2d(_TINY[0])
-            stages = [nn.Sequential(BasicBlock(_TINY[0], _TINY[0], norm_layer=FrozenBatchNorm2d))]
-            for narrow, wide in pairwise(_TINY):
-                shortcut = nn.Sequential(conv1x1(narrow, wide, 2), FrozenBatchNorm2d(wide))
-                stages.append(nn.Sequential(BasicBlock(narrow, wide, 2, shortcut, norm_layer=FrozenBatchNorm2d)))
-        for name, stage in zip(STAGES, stages, strict=True):
+            self.conv1 = nn.Conv2d(3, _TINY_STAGE_WIDTHS[0], kernel_size=7, stride=2, padding=3, bias=False)
+            self.bn1 = FrozenBatchNorm2d(_TINY_STAGE_WIDTHS[0])
+            stages = _tiny_stages()
+        for name, stage in zip(_STAGE_NAMES, stages, strict=True):
             self.add_module(name, stage)
+        last_block = stages[-1][-1]
         self.stem_width: int = self.conv1.out_channels
-        self.width: int = stages[-1][-1].conv2.out_channels
-        self._scale = nn.Buffer(1 / (255 * torch.tensor(STD))[:, None, None], persistent=False)
-        self._shift = nn.Buffer(-(torch.tensor(MEAN) / torch.tensor(STD))[:, None, None], persistent=False)
+        self.width: int = last_block.conv2.out_channels
+
+        # pixel * scale + shift is (pixel / 255 - mean) / std.
+        mean = torch.tensor(IMAGENET_MEAN)[:, None, None]
+        std = torch.tensor(IMAGENET_STD)[:, None, None]
+        self._pixel_scale = nn.Buffer(1 / (255 * std), persistent=False)
+        self._pixel_shift = nn.Buffer(-(mean / std), persistent=False)
 
     def forward(self, images: Tensor, film: Tensor | None = None) -> Tensor:
-        """uint8 (B, cameras, 3, H, W) to (B * cameras, width, H / 32, W / 32).
+        """Turn uint8 images (B, cameras, 3, H, W) into feature maps (B * cameras, width, H / 32, W / 32).
 
-        `film` (B, 2 * stem_width) scales and shifts the first features, so that an instruction says what to look for.
+        `film` (B, 2 * stem_width) has a log gain for each of the stem's channels, and then a shift for each.
         """
         pixels = images.flatten(0, 1).to(torch.float32, memory_format=torch.channels_last)
-        features = _convolve(pixels.mul_(self._scale).add_(self._shift), self.conv1, self.bn1)
-        features = functional.max_pool2d(features, 3, 2, 1)  # it commutes with what follows, and leaves a quarter of it
+        pixels.mul_(self._pixel_scale).add_(self._pixel_shift)
+        features = _conv_and_norm(pixels, self.conv1, self.bn1)
+        # Pooling commutes with FiLM's positive gain and the ReLU. Done first, it leaves them a quarter of the work.
+        features = functional.max_pool2d(features, kernel_size=3, stride=2, padding=1)
         if film is not None:
-            gain, shift = film.repeat_interleave(images.shape[1], 0)[:, :, None, None].chunk(2, 1)
-            features = torch.addcmul(shift, features, gain.exp())
+            film_by_image = film.repeat_interleave(images.shape[1], dim=0)
+            log_gain, shift = film_by_image[:, :, None, None].chunk(2, dim=1)
+            features = torch.addcmul(shift, features, log_gain.exp())
         features = features.relu()
-        for block in (block for name in STAGES for block in getattr(self, name)):
-            inner = _convolve(_convolve(features, block.conv1, block.bn1).relu_(), block.conv2, block.bn2)
-            features = (inner + (_convolve(features, *block.downsample) if block.downsample else features)).relu_()
+        for name in _STAGE_NAMES:
+            for block in getattr(self, name):
+                features = _run_block(features, block)
         return features
 
     def load_pretrained(self, name: str) -> None:
-        """From a safetensors file, or a hub repository with one."""
-        path = name
-        if not os.path.isfile(name):
-            from huggingface_hub import hf_hub_download
-
-            try:
-                path = hf_hub_download(name, "model.safetensors")
-            except Exception as error:  # the hub's client has errors of many unrelated classes
-                found = f"--backbone-weights {name} is not a file, and the hub did not give it ({summary(error)})"
-                raise ConfigError(f"{found}. Name a safetensors file, or none.") from None
+        """Load the weights from a safetensors file, or from the `model.safetensors` of a hub repository."""
+        path = name if os.path.isfile(name) else _download_weights(name)
         try:
-            self.load_state_dict(
-                {k: v for k, v in load_file(path).items() if not k.startswith("fc.") and "num_batches" not in k}
-            )
+            # The backbone has no classifier (`fc`), and frozen norms do not count batches.
+            weights = {
+                key: weight
+                for key, weight in load_file(path).items()
+                if not key.startswith("fc.") and "num_batches" not in key
+            }
+            self.load_state_dict(weights)
         except (SafetensorError, RuntimeError) as error:
-            found = f"{path} is not a safetensors file of this backbone's weights ({summary(error)[:200]})"
-            raise ConfigError(f"{found}. ResNet-18's fit --size base.") from None
+            raise ConfigError(
+                f"{path} is not a safetensors file of this backbone's weights ({summary(error)[:200]}). "
+                "ResNet-18's fit --size base."
+            ) from None
+
+
+def _download_weights(repository: str) -> str:
+    """Fetch a hub repository's weights into the hub's cache, and return the file's path."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(repository, "model.safetensors")
+    except Exception as error:  # The hub's client raises errors of many unrelated classes.
+        raise ConfigError(
+            f"--backbone-weights {repository} is not a file, and the hub did not give it ({summary(error)}). "
+            "Name a safetensors file, or none."
+        ) from None

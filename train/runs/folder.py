@@ -1,4 +1,8 @@
-"""A run's folder: its settings, versions, status and list of checkpoints. Needs no torch."""
+"""A run's folder: the paths of its files, its list of checkpoints, and the lock that allows only one writer.
+
+It also resolves references such as `runs/first@best`, and works out which checkpoint `--resume` starts from. The
+trainers, the commands and the web console all use it, so it does not import torch.
+"""
 
 import contextlib
 import fcntl
@@ -17,36 +21,64 @@ from roboshard.errors import ConfigError, DiskError, suggest
 from roboshard.store.storage import refuse_secrets
 from roboshard.train.runs.records import RunRecord, Status, read_metrics, read_record, record_text, write_record
 
+_CHECKPOINT_NAME = re.compile(r"[0-9]{8,10}")  # A checkpoint that is still being written has a temporary name.
+_RUN_AT_STEP = re.compile(r"(?P<folder>.+)@(?P<step>[0-9]{1,10}|latest|best)", re.DOTALL)
+
+_LOCK_ATTEMPTS = 20
+_LOCK_RETRY_SECONDS = 0.01
+_STDERR_DESCRIPTOR = 2
+_ERROR_LENGTH_ON_FULL_DISK = 500  # characters, so that status.json still fits into the disk block that it has
+
 
 def take_lock(file: IO[Any]) -> bool:
-    """It tries for a moment, since `is_locked` holds the lock while it looks."""
-    for _ in range(20):
+    """Lock an open file until it is closed. Returns False if another process holds the lock.
+
+    It retries for a moment, because `is_locked` briefly takes the lock in order to test it.
+    """
+    for _ in range(_LOCK_ATTEMPTS):
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            time.sleep(0.01)
-            continue
-        except OSError:  # a file system without locks
-            pass
-        return True
+            time.sleep(_LOCK_RETRY_SECONDS)
+        except OSError:
+            return True  # The file system has no locks, so the caller goes on without one.
+        else:
+            return True
     return False
 
 
 def is_locked(path: Path) -> bool:
+    """Whether some process holds the lock of `take_lock` on this file. A missing file is not locked."""
     try:
         with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
     return False
 
 
-class _LogFile(logging.FileHandler):
+class _QuietFileHandler(logging.FileHandler):
+    """A log handler that ignores its failures. A full disk is reported once, by a write that the run needs."""
+
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by whatever must be written."""
+        pass
 
 
 class Run:
+    """The folder of one training run. Making this object touches no file.
+
+    Attributes:
+        folder: Its absolute path.
+        config: The path of `config.json`, a `RunRecord`. A folder counts as a run once it has this file.
+        metrics: The path of `metrics.jsonl`, which has a line for each logged step.
+        status: The path of `status.json`, a `Status`.
+        stop_request: The path of a file that anyone can create, to ask the run to save and stop.
+        log: The path of `log.txt`.
+        lock: The path of the file that is locked while a process trains here.
+    """
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         refuse_secrets(os.fspath(folder))
         if "://" in os.fspath(folder):
@@ -60,43 +92,53 @@ class Run:
         self.lock = self.folder / ".lock"
 
     def checkpoint(self, step: int) -> Path:
+        """The folder for this step's checkpoint, which need not exist."""
         return self.folder / "checkpoints" / f"{step:08d}"
 
     def steps(self) -> list[int]:
-        """Of its checkpoints, in order. One that is being written has another name."""
-        names = (path.name for path in (self.folder / "checkpoints").glob("*"))
-        return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{8,10}", name))
+        """The steps that have a complete checkpoint, in ascending order."""
+        paths = (self.folder / "checkpoints").glob("*")
+        return sorted(int(path.name) for path in paths if _CHECKPOINT_NAME.fullmatch(path.name))
 
-    def best(self, steps: Iterable[int]) -> int | None:
-        """Of these, the one whose validation had the least error in its actions, if any has one."""
-        errors = {row["step"]: row.get("val_action_error") for row in read_metrics(self.metrics)}
-        judged = [(error, -step) for step in steps if isinstance(error := errors.get(step), int | float)]
-        return -min(judged)[1] if judged else None
+    def best_step(self, steps: Iterable[int]) -> int | None:
+        """Of `steps`, the latest one with the lowest `val_action_error`, or None if none was validated."""
+        errors: dict[int, Any] = {row["step"]: row.get("val_action_error") for row in read_metrics(self.metrics)}
+        validated = [step for step in steps if isinstance(errors.get(step), int | float)]
+        latest_first = sorted(validated, reverse=True)
+        return min(latest_first, key=lambda step: errors[step], default=None)
 
-    def prune(self, keep_last: int) -> None:
-        """Delete all but the last so many checkpoints, and the best."""
+    def delete_old_checkpoints(self, keep_last: int) -> None:
+        """Delete every checkpoint except the last `keep_last` and the one with the best validation."""
         steps = self.steps()
-        for step in set(steps[:-keep_last]) - {self.best(steps)}:
-            remove_folder(self.checkpoint(step))
+        best = self.best_step(steps)
+        for step in steps[:-keep_last]:
+            if step != best:
+                remove_folder(self.checkpoint(step))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Be the only writer. The lock ends with the process, however that ends."""
+        """Create and lock the folder, so that this process is its only writer, and copy the log into `log.txt`.
+
+        The system releases the lock when the process ends, however it ends. Raises ConfigError if another has it.
+        """
         with writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.lock.touch()
-        with open(self.lock, "a") as lock:
-            if not is_locked(self.lock):  # so it is left from an earlier run
+        with open(self.lock, "a") as lock_file:
+            if not is_locked(self.lock):  # Nobody is training here, so any stop request was for an earlier process.
                 self.stop_request.unlink(missing_ok=True)
-            if not take_lock(lock):
+            if not take_lock(lock_file):
                 raise ConfigError(f"Another process is training in {self.folder}.")
-            with self._logged():
+            with self._logging_to_file():
                 yield
 
     @contextlib.contextmanager
-    def _logged(self) -> Iterator[None]:
-        logger, handler = logging.getLogger("roboshard"), _LogFile(self.log, encoding="utf-8")
-        if not os.path.samestat(self.log.stat(), os.fstat(2)):  # the console sends all output there itself
+    def _logging_to_file(self) -> Iterator[None]:
+        logger = logging.getLogger("roboshard")
+        handler = _QuietFileHandler(self.log, encoding="utf-8")
+        # The web console starts a run with stderr redirected to log.txt, where a handler would repeat every line.
+        stderr_is_the_log = os.path.samestat(self.log.stat(), os.fstat(_STDERR_DESCRIPTOR))
+        if not stderr_is_the_log:
             logger.addHandler(handler)
         try:
             yield
@@ -106,78 +148,99 @@ class Run:
                 handler.close()
 
     def report(self, status: Status) -> None:
+        """Write `status.json`, with the current time. If that file exists already, this works even on a full disk."""
         status = replace(status, time=round(time.time()))
         try:
             write_record(self.status, status)
         except DiskError:
             if not self.status.exists():
                 raise
-            # The file's own block is the one place on a full disk that is sure to be there.
+            # There is no room for a new file, so the old one is overwritten in place.
+            if status.error:
+                status = replace(status, error=status.error[:_ERROR_LENGTH_ON_FULL_DISK])
             with writing_to(self.folder), self.status.open("r+") as file:
-                file.write(record_text(replace(status, error=status.error and status.error[:500])))
+                file.write(record_text(status))
                 file.truncate()
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where training writes, and what it goes on from."""
+    """Where training will write, and the checkpoint that it starts from.
 
-    run: Run
-    origin: Run | None = None  # whose checkpoint it starts from
-    step: int = 0  # of the origin's checkpoint; 0 without one
-    again: bool = False  # whether `run` is itself the one that is resumed
+    A new run has only `run`. A resumed run goes on in its folder, or else branches: it writes to a new folder.
+    """
+
+    run: Run  # the folder to write to
+    source_run: Run | None = None  # the run whose checkpoint and earlier metrics are loaded
+    step: int = 0  # the step of that checkpoint, or 0 to start without one
+    in_place: bool = False  # whether `run` is itself the run that is being resumed
 
     @property
     def checkpoint(self) -> Path | None:
-        """The folder of the one that it goes on from."""
-        return self.origin.checkpoint(self.step) if self.origin and self.step else None
+        """The folder of the checkpoint to start from, or None to start from the beginning."""
+        if self.source_run and self.step:
+            return self.source_run.checkpoint(self.step)
+        return None
 
     def check_output(self) -> None:
-        """Nothing that is in the folder may be lost."""
-        folder = self.run.folder
-        if self.again:
-            if (last := max(self.run.steps(), default=0)) > self.step:
-                found = f"{folder} has a checkpoint at step {last}, after step {self.step}"
-                raise ConfigError(f"{found}. Give a new --output to branch from there.")
-        elif self.run.config.exists() or self.run.metrics.exists() or self.run.steps():
-            raise ConfigError(f"{folder} holds a run. Go on with `--resume {folder}`, or give another --output.")
-
-
-def find_run(reference: str | os.PathLike[str]) -> tuple[Run, int | None]:
-    """RUN[@STEP], with its latest step by default, or None before its first checkpoint."""
-    name = os.fspath(reference)
-    match = None if os.path.isdir(name) else re.fullmatch(r"(.+)@([0-9]{1,10}|latest|best)", name, re.DOTALL)
-    run = Run(match[1] if match else name)
-    if not run.config.is_file():
-        raise ConfigError(f"There is no run at {run.folder}: it has no config.json.")
-    steps = run.steps()
-    if not match or match[2] == "latest":
-        return run, max(steps, default=None)
-    if match[2] == "best":
-        if (best := run.best(steps)) is None:
-            raise ConfigError(f"No checkpoint of {run.folder} is of a step with a validation, so none is the best.")
-        return run, best
-    if int(match[2]) not in steps:
-        raise ConfigError(f"{run.folder} has no checkpoint at step {match[2]}. {suggest('', map(str, steps))}")
-    return run, int(match[2])
+        """Raise ConfigError if training into `run` would overwrite another run, or this run's later checkpoints."""
+        run = self.run
+        if self.in_place:
+            last_step = max(run.steps(), default=0)
+            if last_step > self.step:
+                problem = f"{run.folder} has a checkpoint at step {last_step}, after step {self.step}"
+                raise ConfigError(f"{problem}. Give a new --output to branch from there.")
+        elif run.config.exists() or run.metrics.exists() or run.steps():
+            raise ConfigError(
+                f"{run.folder} holds a run. Go on with `--resume {run.folder}`, or give another --output."
+            )
 
 
 def resuming(reference: str, output: str | None) -> tuple[Start, RunRecord]:
-    """The start for --resume, and the resumed run's config.json."""
-    resumed, step = find_run(reference)
-    record = read_record(resumed.config, RunRecord)
-    run = Run(output) if output else resumed
-    origin = resumed
-    if step is None and record.resumed_from:  # a branch that has not saved yet
-        origin, step = find_run(record.resumed_from)
-    return Start(run, origin, step or 0, run.folder.resolve() == resumed.folder.resolve()), record
+    """Resolve `--resume REFERENCE [--output OUTPUT]`. Returns where to start, and the resumed run's `config.json`."""
+    resumed_run, step = _find_run_and_step(reference)
+    record = read_record(resumed_run.config, RunRecord)
+    output_run = Run(output) if output else resumed_run
+    source_run = resumed_run
+    if step is None and record.resumed_from:  # A branch with no checkpoint yet starts again where it branched off.
+        source_run, step = _find_run_and_step(record.resumed_from)
+    in_place = output_run.folder.resolve() == resumed_run.folder.resolve()
+    return Start(output_run, source_run, step or 0, in_place), record
 
 
 def find_checkpoint(reference: str | os.PathLike[str]) -> Path:
-    """The folder of RUN[@STEP]. A checkpoint's own folder, wherever it was copied, also names it."""
+    """The checkpoint folder that RUN, RUN@STEP, RUN@latest or RUN@best names. A plain RUN means the latest.
+
+    The reference can also be a checkpoint's folder itself, wherever that was copied.
+    """
     if Path(reference, "checkpoint.json").is_file():
         return Path(reference)
-    run, step = find_run(reference)
+    run, step = _find_run_and_step(reference)
     if step is None:
         raise ConfigError(f"{run.folder} has no checkpoint.")
     return run.checkpoint(step)
+
+
+def _find_run_and_step(reference: str | os.PathLike[str]) -> tuple[Run, int | None]:
+    """Resolve RUN[@STEP|@latest|@best]. The step is None if the latest is wanted and the run has not saved yet."""
+    folder = os.fspath(reference)
+    wanted = "latest"
+    match = _RUN_AT_STEP.fullmatch(folder)
+    if match and not os.path.isdir(folder):  # A folder's name may itself contain an @.
+        folder = match["folder"]
+        wanted = match["step"]
+
+    run = Run(folder)
+    if not run.config.is_file():
+        raise ConfigError(f"There is no run at {run.folder}: it has no config.json.")
+    steps = run.steps()
+    if wanted == "latest":
+        return run, max(steps, default=None)
+    if wanted == "best":
+        best = run.best_step(steps)
+        if best is None:
+            raise ConfigError(f"No checkpoint of {run.folder} is of a step with a validation, so none is the best.")
+        return run, best
+    if int(wanted) not in steps:
+        raise ConfigError(f"{run.folder} has no checkpoint at step {wanted}. {suggest('', map(str, steps))}")
+    return run, int(wanted)

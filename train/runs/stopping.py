@@ -1,4 +1,7 @@
-"""Asking a run to save and stop, by a signal or by a file."""
+"""Notices that a run was asked to save and stop: by SIGTERM, by Ctrl-C, or by a file named `stop` in its folder.
+
+Nothing is interrupted here. The training loops check for a request between steps, and save a checkpoint first.
+"""
 
 import contextlib
 import signal
@@ -9,26 +12,31 @@ from roboshard.train.runs.folder import Run
 
 
 @contextlib.contextmanager
-def on_stop_signal(act: Callable[[], object]) -> Iterator[None]:
-    """Call `act` on SIGTERM or Ctrl-C. A second Ctrl-C interrupts at once."""
+def on_stop_signal(callback: Callable[[], object]) -> Iterator[None]:
+    """Inside the `with` block, SIGTERM and Ctrl-C call `callback`. A second Ctrl-C raises KeyboardInterrupt.
 
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT:
+    Outside the main thread this does nothing, since Python lets only that thread set signal handlers.
+    """
+
+    def handle(signal_number: int, _frame: object) -> None:
+        if signal_number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        act()
+        callback()
 
-    main = threading.current_thread() is threading.main_thread()  # the only one that can have handlers
-    before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT) if main}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            previous_handlers[signal_number] = signal.signal(signal_number, handle)
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for signal_number, handler in previous_handlers.items():
+            signal.signal(signal_number, handler)
 
 
 @contextlib.contextmanager
 def stop_requests(run: Run) -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether a stop was asked for."""
-    asked = threading.Event()
-    with on_stop_signal(asked.set):
-        yield lambda: asked.is_set() or run.stop_request.exists()
+    """Watch for stop requests. Yields a function that says whether a signal has come or the run's stop file exists."""
+    signal_received = threading.Event()
+    with on_stop_signal(signal_received.set):
+        yield lambda: signal_received.is_set() or run.stop_request.exists()
