@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from roboshard.cli.main import main
+from roboshard.store import load_version
 from roboshard.train import fit, load_policy
 from testkit import peers
 from testkit.recordings import Recording
@@ -18,9 +19,13 @@ def test_lerobot_loads_it_strictly_and_gives_the_same_actions(arm, rover, tmp_pa
     still = Recording(tmp_path / "source", (9,))  # one instruction, and a state dimension that never moves
     still.edit_all_rows(lambda row: row | {"observation.state": [*row["observation.state"][:2], 0.5]})
     plain = build(still, tmp_path / "still")
+    # The slots reverse the dimensions, so a batch has them in another order than the robot does.
+    manifest = load_version(plain).manifest
+    slots = {"state_slots": manifest.state.names[::-1], "action_slots": manifest.action.names[::-1]}
     cases = {
         "base": (plain, {"size": "base", "backbone_weights": "none", "lr": 1e-4}, {}),
         "tiny": (plain, {"normalize": "quantile"}, {}),
+        "slots": (plain, slots, {}),
         "mixture": ([arm, rover], {}, {"dataset": "rover", "instruction": "turn left"}),
     }
     draw, expected = np.random.default_rng(0), {}

@@ -130,10 +130,13 @@ def _widen_backbone(weights: Tensors) -> None:
 
 
 def _keep_recorded_dimensions(weights: Tensors, preprocessor: Preprocessor) -> None:
-    """Remove the dimensions that training padded the state and the action with, from the layers that have them."""
+    """Make the layers that read the state or the action, or predict it, have the robot's dimensions in its order.
+
+    In training, those dimensions were the first of a padded vector, or else were in the slots that the user named.
+    """
     state = preprocessor.state
-    state_indices = slice(state.width)
-    action_indices = slice(preprocessor.action.width)
+    state_indices = list(preprocessor.state_places or range(state.width))
+    action_indices = list(preprocessor.action_places or range(preprocessor.action.width))
     # A dimension that was constant in the data ("parked", with a scale of 0 or 1) is fed to the policy as 0. LeRobot
     # would pass its value on, so its weights are zeroed.
     is_constant = state.parked & np.isin(state.vector("scale"), (0, 1))
