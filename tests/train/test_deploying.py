@@ -37,9 +37,9 @@ def test_eval_gives_the_errors_of_each_dimension_and_step_beside_staying_still(r
         errors[:, step, : len(truth)] = abs(guess[: len(truth)] - truth), abs(actions[max(step - 1, 0)] - truth)
 
     score = json.loads(run("eval", trained, "--data", arm.store, "--json")[1])
-    for place, key in enumerate(("policy", "still")):
-        assert [each[key] for _, each in score["by_dimension"]] == pytest.approx(np.nanmean(errors[place], (0, 1)))
-        assert [each[key] for each in score["by_step"]] == pytest.approx(np.nanmean(errors[place], (0, 2)))
+    for index, key in enumerate(("policy", "still")):
+        assert [each[key] for _, each in score["by_dimension"]] == pytest.approx(np.nanmean(errors[index], (0, 1)))
+        assert [each[key] for each in score["by_step"]] == pytest.approx(np.nanmean(errors[index], (0, 2)))
     assert len(Image.open(tmp_path / "eval-6.png").getcolors(1 << 20)) > 10
     assert f"on 12 val samples of {arm.ref}" in run("eval", trained)[1]
     assert "The policy's action is" in run("eval", trained, "--data", rover)[2]
@@ -100,11 +100,14 @@ def test_openpis_client_succeeds_in_the_demo_task(address):
     env = gymnasium.make(ENV_ID)
     with client(address) as policy:
         for seed in SEEDS:
-            (observation, info), is_over = env.reset(seed=seed), False
+            observation, info = env.reset(seed=seed)
+            is_over = False
             while not is_over:
                 for action in policy.infer(message(observation))["actions"][:8]:
-                    observation, _, *ends, info = env.step(action.clip(env.action_space.low, env.action_space.high))
-                    if is_over := any(ends):
+                    clipped = action.clip(env.action_space.low, env.action_space.high)
+                    observation, _, terminated, truncated, info = env.step(clipped)
+                    is_over = terminated or truncated
+                    if is_over:
                         break
             assert info["is_success"]
 

@@ -28,15 +28,16 @@ def test_lerobot_loads_it_strictly_and_gives_the_same_actions(arm, rover, tmp_pa
         "slots": (plain, slots, {}),
         "mixture": ([arm, rover], {}, {"dataset": "rover", "instruction": "turn left"}),
     }
-    draw, expected = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    expected = {}
     for name, (refs, options, flags) in cases.items():
         run = fit(refs, tmp_path / f"{name}-run", **QUICK | options).run
-        asked = [f"--{key}={value}" for key, value in flags.items()]
-        assert main(["export-policy", str(run), str(tmp_path / name), "--format", "lerobot", *asked]) == 0
+        arguments = [f"--{key}={value}" for key, value in flags.items()]
+        assert main(["export-policy", str(run), str(tmp_path / name), "--format", "lerobot", *arguments]) == 0
         robot = load_policy(run, dataset=flags.get("dataset"))
         cameras = [names[1] for names in robot.preprocessor.cameras.values() if names]
-        images = {camera: draw.integers(256, size=(3, 32, 64, 3), dtype=np.uint8) for camera in cameras}
-        states = draw.normal(size=(3, robot.preprocessor.state.width)).astype(np.float32)
+        images = {camera: rng.integers(256, size=(3, 32, 64, 3), dtype=np.uint8) for camera in cameras}
+        states = rng.normal(size=(3, robot.preprocessor.state.width)).astype(np.float32)
         expected[name] = [
             robot({"images": {k: v[step] for k, v in images.items()}, "state": states[step], **flags})
             for step in range(3)

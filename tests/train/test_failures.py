@@ -38,7 +38,8 @@ def test_when_the_data_fails_the_run_saves_first_and_resumes_exactly(arm, tmp_pa
         patch.setattr(ShardLoader, "__iter__", fail_after(5))
         fit(arm, tmp_path / "run", policy=RESTLESS, **SELDOM)
     assert (status(tmp_path / "run")["state"], Run(tmp_path / "run").steps()) == ("failed", [5])
-    resumed, whole = fit(resume=tmp_path / "run").run, fit(arm, tmp_path / "whole", policy=RESTLESS, **SELDOM).run
+    resumed = fit(resume=tmp_path / "run").run
+    whole = fit(arm, tmp_path / "whole", policy=RESTLESS, **SELDOM).run
     assert metrics(resumed, *EXACT) == metrics(whole, *EXACT)
     torch.testing.assert_close(weights(resumed, 8), weights(whole, 8), rtol=0, atol=0)
 

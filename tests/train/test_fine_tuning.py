@@ -47,7 +47,8 @@ def test_a_fine_tuned_run_starts_from_a_lower_loss_and_names_its_new_layers(arm,
 @pytest.mark.slow
 def test_the_average_is_validated_deployed_and_resumed_exactly(arm, tmp_path):
     options = SMALL | {"policy": RESTLESS, "save_freq": 1}
-    whole, plain = fit(arm, tmp_path / "whole", ema=0.3, **options).run, fit(arm, tmp_path / "plain", **options).run
+    whole = fit(arm, tmp_path / "whole", ema=0.3, **options).run
+    plain = fit(arm, tmp_path / "plain", **options).run
     branch = fit(resume=f"{whole}@3", output=tmp_path / "branch").run
     assert metrics(branch, *EXACT) == metrics(whole, *EXACT)
     torch.testing.assert_close(averages(branch, 6), averages(whole, 6), rtol=0, atol=0)
@@ -77,7 +78,8 @@ def test_the_loaders_options_come_from_flags_and_yaml_and_a_resume_keeps_them(ru
     )
     options = SMALL | {"policy": COUNTING, "batch_size": 50, "steps": 3, "output": tmp_path / "run"}
     assert run("train", "--config", tmp_path / "run.yaml", "--action-dim", 8, *flags(**options))[0] == 0
-    row, robots = metrics(tmp_path / "run")[-1], [load_policy(tmp_path / "run", dataset=name) for name in (0, 1)]
+    row = metrics(tmp_path / "run")[-1]
+    robots = [load_policy(tmp_path / "run", dataset=name) for name in (0, 1)]
     assert row["loss"] <= 6  # which is a mean of frame numbers, and the longer episodes are left out
     assert (row["val_loss/arm"], row["val_loss/rover"]) == pytest.approx((5.5, 2))
     assert [robot.model.spec.action_dim for robot in robots] == [8, 8]
@@ -95,7 +97,8 @@ def test_a_policy_with_windows_remembers_on_the_robot_what_it_saw_in_training(ru
     options = SMALL | {"windows": "{state: [-2, 0]}", "output": tmp_path}
     assert "would not look at what --windows adds" in run("train", arm, *flags(**options))[2]
     assert run("train", arm, *flags(policy="tests.policies:Remembering", **options))[0] == 0
-    robot, raw = load_policy(tmp_path, action_steps=1), read_all(arm, episodes=[0])["raw_state"]
+    robot = load_policy(tmp_path, action_steps=1)
+    raw = read_all(arm, episodes=[0])["raw_state"]
     with torch.no_grad():
         seen = torch.tensor(read_all(arm, episodes=[0], windows={"state": [-2, 0]})["state_window"])
         expected = robot.preprocessor.denormalize_action(robot.model.predict({"state_window": seen})[:, 0].numpy())
@@ -131,12 +134,15 @@ def test_wandb_gets_the_version_ids_and_the_figures_offline(arm, tmp_path):
     done = subprocess.run(arguments, env=os.environ | offline, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path}/run@6\n"), done.stderr
 
-    # A header, and then records after a checksum, a length and a type. These few fit the first block.
-    log, at, records = next(tmp_path.glob("run/wandb/offline-run-*/*.wandb")).read_bytes(), 7, []
-    while at < len(log):
-        length = int.from_bytes(log[at + 4 : at + 6], "little")
-        records.append(Record.FromString(log[at + 7 : at + 7 + length]))
-        at += 7 + length
+    # The file has a header of 7 bytes. Each record follows a checksum (4 bytes), its length (2) and its type (1).
+    # These few records all fit into the file's first block.
+    log = next(tmp_path.glob("run/wandb/offline-run-*/*.wandb")).read_bytes()
+    offset = 7
+    records = []
+    while offset < len(log):
+        length = int.from_bytes(log[offset + 4 : offset + 6], "little")
+        records.append(Record.FromString(log[offset + 7 : offset + 7 + length]))
+        offset += 7 + length
     (started,) = [record.run for record in records if record.HasField("run")]
     config = {item.key: json.loads(item.value_json) for item in started.config.update}
     assert (started.project, config["version_ids"]) == ("robots", [arm.id])

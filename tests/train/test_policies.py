@@ -27,7 +27,7 @@ from testkit.support import build, metrics
 
 QUICK = {"size": "tiny", "batch_size": 4, "steps": 2, "num_workers": 1}
 SPEC = PolicySpec("act", "tiny", 3, (32, 64), 3, 5, 16, "words")
-both = pytest.mark.parametrize("name", BUILT_IN)
+each_policy = pytest.mark.parametrize("name", BUILT_IN)
 
 
 def first_batch(ref, size=12, **options):
@@ -35,8 +35,8 @@ def first_batch(ref, size=12, **options):
         return next(iter(loader)) | {"seed": torch.arange(size)}
 
 
-def shaken(spec):
-    """With no weight left at zero, which would hide what flows through it."""
+def perturbed_policy(spec):
+    """A policy with noise added to its weights, since one that is left at zero would hide what flows through it."""
     torch.manual_seed(0)
     policy = BUILT_IN[spec.policy](spec).eval().requires_grad_(False)
     for weight in policy.parameters():
@@ -55,17 +55,17 @@ def scrambled(values, where):
     return torch.where(where, (torch.rand(values.shape) * 9).to(values.dtype), values)
 
 
-@both
+@each_policy
 def test_padding_and_other_samples_reach_nothing(arm, rover, name):
-    policy, batch = shaken(replace(SPEC, policy=name, state_dim=4)), first_batch({arm: 1, rover: 1})
+    policy, batch = perturbed_policy(replace(SPEC, policy=name, state_dim=4)), first_batch({arm: 1, rover: 1})
     expected = outputs(policy, batch)
     padding = {"image": ~batch["image_mask"], "action_chunk": batch["action_is_pad"]}
     torch.testing.assert_close(
         outputs(policy, batch | {k: scrambled(batch[k], v) for k, v in padding.items()}), expected
     )
-    for place in range(3):
-        alone = outputs(policy, {key: value[place : place + 1] for key, value in batch.items()})
-        torch.testing.assert_close(alone, [part[place : place + 1] for part in expected], atol=1e-4, rtol=1e-4)
+    for row in range(3):
+        alone = outputs(policy, {key: value[row : row + 1] for key, value in batch.items()})
+        torch.testing.assert_close(alone, [part[row : row + 1] for part in expected], atol=1e-4, rtol=1e-4)
 
     head = policy.action_head if name == "act" else policy.action_expert.leave
     head.bias[4] += 5  # the rover has no such dimension
@@ -73,9 +73,9 @@ def test_padding_and_other_samples_reach_nothing(arm, rover, name):
     assert changed.tolist() == [dataset == "arm" for dataset in batch["dataset_name"]]
 
 
-@both
+@each_policy
 def test_a_prediction_follows_each_observation_and_never_the_answer(arm, name):
-    policy, batch = shaken(replace(SPEC, policy=name, cameras=2)), first_batch(arm)
+    policy, batch = perturbed_policy(replace(SPEC, policy=name, cameras=2)), first_batch(arm)
     expected = outputs(policy, batch)[1]
     for change in ({"image": 255 - batch["image"]}, {"state": batch["state"] + 1}, {"instruction": ["left turn"] * 12}):
         assert ((outputs(policy, batch | change)[1] - expected).abs().amax((1, 2)) > 1e-4).all(), change.keys()
@@ -84,7 +84,7 @@ def test_a_prediction_follows_each_observation_and_never_the_answer(arm, name):
 
 
 @pytest.mark.slow
-@both
+@each_policy
 @pytest.mark.parametrize("options", [{"cameras": "none"}, {"state": "none"}])
 def test_data_without_cameras_or_state(arm_recording, store, tmp_path, name, options):
     fit(build(arm_recording, store, **options), tmp_path / "run", policy=name, **QUICK)
@@ -94,7 +94,7 @@ def test_data_without_cameras_or_state(arm_recording, store, tmp_path, name, opt
 
 
 @pytest.mark.slow
-@both
+@each_policy
 def test_it_learns(arm, tmp_path, name):
     options = QUICK | {"steps": 80, "batch_size": 8, "log_freq": 20, "chunk": 4, "cameras": "front", "lr": 2e-3}
     losses = metrics(fit(arm, tmp_path, policy=name, **options).run, "l1" if name == "act" else "loss")
@@ -103,7 +103,9 @@ def test_it_learns(arm, tmp_path, name):
 
 def test_noise_is_standard_and_a_function_of_the_seed():
     values = noise.normal(torch.arange(400), 0, 500)
-    assert (abs(values.mean()) < 0.01, abs(values.std() - 1) < 0.01, values.isfinite().all()) == (True, True, True)
+    assert abs(values.mean()) < 0.01
+    assert abs(values.std() - 1) < 0.01
+    assert values.isfinite().all()
     assert torch.equal(noise.normal(torch.tensor([7]), 0, 500)[0], values[7])
     for other in (noise.normal(torch.arange(400), 1, 500), values.roll(1, 0), values.roll(1, 1)):
         assert abs((values * other).mean()) < 0.01
@@ -204,7 +206,8 @@ def test_words_keep_their_order_in_any_script():
 
 @pytest.mark.slow
 def test_flow_on_latents_observes_the_present_alone_and_learns_the_future(tmp_path, store, capsys):
-    wan.save_vae(tmp_path / "Wan2.1_VAE.pth"), wan.save_text_encoder(tmp_path)
+    wan.save_vae(tmp_path / "Wan2.1_VAE.pth")
+    wan.save_text_encoder(tmp_path)
     layer = {"latents": "clip", "vae": tmp_path, "text_encoder": tmp_path, "latent_size": "16x32", "no_frames": True}
     built = build(Recording(tmp_path / "source", (7, 6, 2)), store, chunk=8, val_episodes=2, **layer)
     options = {"observe": "latents", "predict_latents": 1, "text_encoder": "stored", "steps": 40, "log_freq": 10}

@@ -36,6 +36,12 @@ def finished(arm, tmp_path_factory):
     return fit(arm, tmp_path_factory.mktemp("runs") / "done", policy=RESTLESS, save_freq=2, **SMALL).run
 
 
+def assert_close_metrics(run, other_run):
+    actual = np.array(metrics(run, *EXACT), float)
+    expected = np.array(metrics(other_run, *EXACT), float)
+    np.testing.assert_allclose(actual, expected, rtol=1e-3)
+
+
 def test_the_defaults():
     config = TrainConfig.parse({})
     assert (config.batch_size, config.steps, config.seed, config.num_workers) == (16, 20_000, 1000, 4)
@@ -110,7 +116,7 @@ def test_two_ranks_match_one_with_twice_the_batch(arm, tmp_path):
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path}/two@6\n"), done.stderr
     one = fit(arm, tmp_path / "one", policy="flow", **SMALL | {"batch_size": 8}).run
-    np.testing.assert_allclose(*(np.array(metrics(run, *EXACT), float) for run in (tmp_path / "two", one)), rtol=1e-3)
+    assert_close_metrics(tmp_path / "two", one)
 
 
 @pytest.mark.slow
@@ -185,11 +191,9 @@ def test_a_branch_that_died_before_it_saved_resumes_from_its_origin(arm, tmp_pat
 
 @pytest.mark.slow
 def test_accumulation_matches_a_larger_batch(arm, tmp_path):
-    runs = (
-        fit(arm, tmp_path / str(parts), grad_accumulation=parts, **SMALL | {"batch_size": 8 // parts}).run
-        for parts in (1, 2)
-    )
-    np.testing.assert_allclose(*(np.array(metrics(run, *EXACT), float) for run in runs), rtol=1e-3)
+    whole = fit(arm, tmp_path / "whole", grad_accumulation=1, **SMALL | {"batch_size": 8}).run
+    halves = fit(arm, tmp_path / "halves", grad_accumulation=2, **SMALL | {"batch_size": 4}).run
+    assert_close_metrics(whole, halves)
 
 
 def test_a_loss_that_is_not_finite_names_its_samples_and_saves_no_harm(arm, tmp_path):
@@ -204,12 +208,15 @@ def test_a_bad_step_that_is_noticed_late_changes_no_weight_and_is_the_one_named(
     options = SMALL | {"policy": "tests.policies:Fragile", "steps": 30, "eval_freq": 0}
     with pytest.raises(DivergedError) as at_once:
         fit(arm, tmp_path / "a", save_freq=1, **options)
-    plan, alone = make_plan({"refs": arm, "output": tmp_path / "b", **options, "log_freq": 100}), world.World(CPU)
+    plan = make_plan({"refs": arm, "output": tmp_path / "b", **options, "log_freq": 100})
+    alone = world.World(CPU)
     with contextlib.closing(TrainingData(plan, alone)) as data, pytest.raises(DivergedError) as late:
         trainer = Trainer(plan, alone, data)
         trainer.run(None, lambda: False)
     good = Run(tmp_path / "a").steps()[-1]
-    assert (str(late.value), trainer.learner.step, data.samples_seen) == (str(at_once.value), good, 4 * (good + 2))
+    assert str(late.value) == str(at_once.value)
+    assert trainer.learner.step == good
+    assert data.samples_seen == 4 * (good + 2)  # The bad step and the one after it had both taken a batch.
     torch.testing.assert_close(dict(trainer.policy.state_dict()), weights(tmp_path / "a", good), rtol=0, atol=0)
 
 
@@ -320,9 +327,11 @@ def test_a_samples_noise_follows_its_position_in_the_interleaved_order(arm, tmp_
             state = state or data.loader.state_dict()
             data.loader.load_state_dict(state)
             batches = list(islice(data.batches(), 2))
-        return state, {
-            int(seed): int(row) for b in batches for seed, row in zip(b["seed"], b["raw_action"][:, 0], strict=True)
-        }
+        row_by_seed = {}
+        for batch in batches:
+            for seed, row in zip(batch["seed"], batch["raw_action"][:, 0], strict=True):
+                row_by_seed[int(seed)] = int(row)
+        return state, row_by_seed
 
     state, alone = seeds(6, 0, 1)
     assert len(alone) == 12
