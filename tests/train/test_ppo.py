@@ -1,6 +1,9 @@
 """PPO: what it learns, what it never does, and its command."""
 
+import dataclasses
+import inspect
 import json
+import re
 import subprocess
 
 import gymnasium
@@ -12,7 +15,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from examples import ppo_2048
 from roboshard import ConfigError
-from roboshard.train.rl import PPOTrainer, load_agent
+from roboshard.train.rl import PPOTrainer, RolloutBuffer, load_agent
+from roboshard.train.rl.config import PPOConfig
 from testkit import consoles
 from testkit.support import ROOT, command, metrics, wait_until
 
@@ -127,6 +131,41 @@ def test_the_defaults_and_wrong_use():
         PPOTrainer(gymnasium.make("CartPole-v1"))
     with pytest.raises(ConfigError, match="A model must return logits"):
         PPOTrainer(envs, torch.nn.Linear(4, 2)).learn(1)
+
+
+def test_the_trainers_keywords_have_the_names_types_and_defaults_of_the_settings():
+    parameters = inspect.signature(PPOTrainer).parameters.values()
+    keywords = {each.name: (each.annotation, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY}
+    del keywords["device"]  # the command has it in RunConfig
+    assert keywords == {field.name: (field.type, field.default) for field in dataclasses.fields(PPOConfig)}
+
+
+def test_every_keyword_of_the_trainer_reaches_its_setting():
+    changed = {"lr_schedule": "linear", "normalize_advantages": False, "final_noise": 0.123}
+    for number, field in enumerate(dataclasses.fields(PPOConfig), 1):
+        # Each setting gets a value of its own, so that two swapped keywords would show.
+        changed.setdefault(field.name, 100 + number if field.type is int else number / 101)
+    trainer = PPOTrainer(SyncVectorEnv([lambda: Corridor(False)]), **changed)
+    assert dataclasses.asdict(trainer.config) == changed
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        PPOTrainer,
+        PPOTrainer.learn,
+        PPOTrainer.rollouts,
+        RolloutBuffer,
+        RolloutBuffer.add,
+        RolloutBuffer.compute_returns_and_advantages,
+        RolloutBuffer.minibatches,
+        load_agent,
+    ],
+)
+def test_every_public_argument_is_documented(function):
+    args_section = inspect.getdoc(function).partition("Args:\n")[2].partition("\n\n")[0]
+    documented = re.findall(r"^    \**(\w+):", args_section, re.MULTILINE)
+    assert documented == [name for name in inspect.signature(function).parameters if name != "self"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""Improving a policy by trial: PPO, and rollouts back into shards."""
+"""Reinforcement learning: PPO on Gymnasium environments, and storing a policy's rollouts as a dataset version.
+
+Start at `ppo.py`, which has the algorithm. `run.py` is `roboshard ppo`, and `collection.py` is `roboshard collect`.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +14,8 @@ if TYPE_CHECKING:
     from roboshard.train.rl.buffer import RolloutBuffer
     from roboshard.train.rl.ppo import PPOTrainer
     from roboshard.transforms.returns import advantages, discounted_returns
-else:  # on first use, so that `roboshard --help` needs no torch
+else:
+    # The names are imported on first use, so that `roboshard --help` does not need torch.
     __getattr__ = lazy_names(
         __name__,
         {

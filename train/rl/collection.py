@@ -1,10 +1,15 @@
-"""Playing a policy, and keeping what happened as a new version."""
+"""Runs `roboshard collect`: plays a robot's policy in an environment, and stores the episodes as a new version.
+
+The episodes are written to a temporary LeRobot dataset, which the ordinary build then turns into shards. They are
+appended to an existing version, or stand alone if the store is new.
+"""
 
 import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from roboshard.cli.progress import Progress
 from roboshard.config import settings
@@ -20,74 +25,112 @@ from roboshard.train.environments import make_env
 from roboshard.train.runs.checkpoints import Checkpoint
 from roboshard.train.tabletop import ENV_ID
 
-_FIRST_SEED = 2_000_000  # past those that `eval` scores on
+_FIRST_SEED = 2_000_000  # far above the seeds that `roboshard eval` scores on, so that those scenes stay unseen
+_DEFAULT_FPS = 10  # for a version that has no frame rate
 
 _log = logging.getLogger("roboshard")
 
 
 @dataclass(frozen=True)
 class Collection:
-    episodes: int
-    env: str | None = None  # default: the one that it was fine-tuned in, or the demo's
-    seed: int | None = None
+    """The options of `roboshard collect`."""
+
+    episodes: int  # how many to play, including any that `only_successes` then drops
+    env: str | None = None  # default: the environment that the policy was fine-tuned in, or else the demo's
+    seed: int | None = None  # the first episode's seed; default: _FIRST_SEED plus that episode's number
     only_successes: bool = False
-    tag: str = LATEST
-    max_steps: int | None = None
+    tag: str = LATEST  # the new version's tag
+    max_steps: int | None = None  # replaces the environment's time limit
 
 
-def _next_number(store: Store) -> int:
-    """A number that no version of the store and no mark has, so that people can tell episodes apart by it."""
-    lasts = [int(store.open(id).episodes["number"][-1]) for id in store.ids()]
-    return 1 + max([-1, *lasts, *(episode.number for episode in Marks.load(store.storage).episodes)])
+def collect(policy: Controller, checkpoint: Checkpoint, reference: str, options: Collection) -> str:
+    """Play `policy`, which was loaded from `checkpoint`, and return the new version as STORE@ID.
 
-
-def _episodes(policy: Controller, env_id: str, like: Version, plan: Collection, seed: int) -> Iterator[list[Step]]:
-    successes, cameras = 0, [camera.name for camera in like.manifest.cameras]
-    env = make_env(env_id, max_episode_steps=plan.max_steps)
-    with env, Progress("playing", plan.episodes, "episodes") as progress:
-        for episode in range(plan.episodes):
-            steps = list(play(env, policy, seed + episode))
-            settings.refuse_unknown(
-                f"camera, which {like.name} needs, in {env_id}:", cameras, steps[0].observation.get("images", ())
-            )
-            successes += (success := any(step.success for step in steps))
-            progress.advance(1)
-            if success or not plan.only_successes:
-                yield [step._replace(action=policy.preprocessor.as_stored(step.action)) for step in steps]
-    _log.info("%d of %d episodes succeeded.", successes, plan.episodes)
-
-
-def collect(policy: Controller, checkpoint: Checkpoint, reference: str, plan: Collection) -> str:
-    """Returns STORE@ID. In a store that has no version yet, the rollouts are alone, with the policy's statistics."""
+    `reference` is STORE or STORE@TAG, the version to append to. If the store has no version yet, the new one holds
+    only the rollouts, with the cameras and the statistics of the version that the policy was trained on.
+    """
     location, _ = split_reference(reference)
-    store, tag = Store(location), check_tag(plan.tag)
-    appending = bool(store.ids()) or location != reference
-    trained_on = (ref for ref in checkpoint.record.refs if ref.endswith(policy.preprocessor.version))
-    like = load_version(reference if appending else next(trained_on))
-    manifest, first = like.manifest, _next_number(store)
-    if (manifest.state.width, manifest.action.width) != (
-        policy.preprocessor.state.width,
-        policy.preprocessor.action.width,
-    ):
-        raise ConfigError(f"The state or the action of {like} has another width than the policy's.")
-    if appending and manifest.depth:
-        raise ConfigError(f"{like} has depth, which rollouts lack. Collect into a new store.")
-    if appending and (leaked := Marks.of_version(like).leaked(like.numbers("train"))).spans:
-        found = f"{like} trains on episodes {leaked}, which are marked as held out"
-        raise ConfigError(f"{found}. Add to a version that was built from the marks, as in {location}@curated.")
-    if appending and store.tagged(tag) not in (None, like.id):
-        raise store.tag_is_elsewhere(tag, like.id)
-    layout = Layout([c.name for c in manifest.cameras], manifest.state.names, manifest.action.names, manifest.fps or 10)
-    env, seed = (
-        plan.env or checkpoint.record.env or ENV_ID,
-        _FIRST_SEED + first if plan.seed is None else plan.seed,
-    )
+    store = Store(location)
+    tag = check_tag(options.tag)
+    is_appending = bool(store.ids()) or location != reference
+    # The rollouts get the cameras, the dimensions' names and the statistics of `template`.
+    template = load_version(reference if is_appending else _training_reference(policy, checkpoint))
+    first_number = _next_episode_number(store)
+    _check_widths(policy, template)
+    if is_appending:
+        _check_can_append(store, location, template, tag)
+
+    manifest = template.manifest
+    cameras = [camera.name for camera in manifest.cameras]
+    layout = Layout(cameras, manifest.state.names, manifest.action.names, manifest.fps or _DEFAULT_FPS)
+    env_id = options.env or checkpoint.record.env or ENV_ID
+    first_seed = _FIRST_SEED + first_number if options.seed is None else options.seed
+    episodes = _play_episodes(policy, env_id, template, options, first_seed)
     with tempfile.TemporaryDirectory(prefix="roboshard-rollouts-") as folder:
-        if not write_dataset(Path(folder), layout, _episodes(policy, env, like, plan, seed), first):
+        steps_written = write_dataset(Path(folder), layout, episodes, first_number)
+        if not steps_written:
             raise RoboshardError("No episode succeeded, so there is nothing to keep.")
-        recipe = {"append_to": reference, "preset": "none"} if appending else manifest.shape() | {"stats_from": like}
-        recipe.pop("depth", None)
+        build_options: dict[str, Any]
+        if is_appending:
+            build_options = {"append_to": reference, "preset": "none"}
+        else:
+            build_options = manifest.shape() | {"stats_from": template}
+            build_options.pop("depth", None)  # rollouts have no depth maps
         try:
-            return build(folder, store.storage.location, tag=tag, **recipe).ref
+            return build(folder, store.storage.location, tag=tag, **build_options).ref
         except RoboshardError as error:
             raise RoboshardError(f"{error}\nThe rollouts were not stored. The same seed plays them again.") from None
+
+
+def _training_reference(policy: Controller, checkpoint: Checkpoint) -> str:
+    """STORE@ID of the version whose statistics the policy uses. A checkpoint may list several versions."""
+    return next(ref for ref in checkpoint.record.refs if ref.endswith(policy.preprocessor.version))
+
+
+def _next_episode_number(store: Store) -> int:
+    """One more than the highest episode number in any version or mark of the store, so that no number is reused."""
+    used = [int(store.open(version_id).episodes["number"][-1]) for version_id in store.ids()]
+    used += [episode.number for episode in Marks.load(store.storage).episodes]
+    return max(used, default=-1) + 1
+
+
+def _check_widths(policy: Controller, version: Version) -> None:
+    state_matches = version.manifest.state.width == policy.preprocessor.state.width
+    action_matches = version.manifest.action.width == policy.preprocessor.action.width
+    if not (state_matches and action_matches):
+        raise ConfigError(f"The state or the action of {version} has another width than the policy's.")
+
+
+def _check_can_append(store: Store, location: str, version: Version, tag: str) -> None:
+    """Raise the errors that the build would raise, before any time is spent on playing."""
+    if version.manifest.depth:
+        raise ConfigError(f"{version} has depth, which rollouts lack. Collect into a new store.")
+    leaked = Marks.of_version(version).leaked(version.numbers("train"))
+    if leaked.spans:
+        raise ConfigError(
+            f"{version} trains on episodes {leaked}, which are marked as held out. "
+            f"Add to a version that was built from the marks, as in {location}@curated."
+        )
+    if store.tagged(tag) not in (None, version.id):
+        raise store.tag_is_elsewhere(tag, version.id)
+
+
+def _play_episodes(
+    policy: Controller, env_id: str, template: Version, options: Collection, first_seed: int
+) -> Iterator[list[Step]]:
+    """Yield the steps of each episode to keep, with their actions converted to the form that the version stores."""
+    cameras = [camera.name for camera in template.manifest.cameras]
+    successes = 0
+    env = make_env(env_id, max_episode_steps=options.max_steps)
+    with env, Progress("playing", options.episodes, "episodes") as progress:
+        for episode in range(options.episodes):
+            steps = list(play(env, policy, first_seed + episode))
+            env_cameras = steps[0].observation.get("images", ())
+            settings.refuse_unknown(f"camera, which {template.name} needs, in {env_id}:", cameras, env_cameras)
+            succeeded = any(step.success for step in steps)
+            if succeeded:
+                successes += 1
+            progress.advance(1)
+            if succeeded or not options.only_successes:
+                yield [step._replace(action=policy.preprocessor.as_stored(step.action)) for step in steps]
+    _log.info("%d of %d episodes succeeded.", successes, options.episodes)

@@ -1,4 +1,8 @@
-"""An imitation policy as a PPO model: noise around the first action of its chunk, and a small critic beside it."""
+"""Adapts an imitation policy and its environment to PPO, for `roboshard ppo --init`.
+
+An imitation policy predicts a chunk of future actions. PPO uses the chunk's first action as the mean of its Gaussian,
+and trains a small new critic beside the policy.
+"""
 
 import math
 from typing import Any
@@ -12,63 +16,84 @@ from torch import Tensor, nn
 from roboshard.errors import ConfigError
 from roboshard.train.deploy.inference import Controller
 from roboshard.train.policies.base import Batch, Policy
-from roboshard.train.rl.models import perceptron
+from roboshard.train.rl.models import HIDDEN_WIDTH, mlp
 
-PREFIX = "policy."  # of the policy's own weights in a checkpoint
-_NEW_PARTS = 20.0  # times the learning rate, for what has had no training
+POLICY_PREFIX = "policy."  # starts the names of the imitation policy's weights in a FineTuningModel's checkpoint
+_UNTRAINED_LR_FACTOR = 20.0  # the critic and log_std start untrained, so their learning rate is this much higher
+_MAX_TEXT_LENGTH = 1 << 14  # characters
 
 
-class AsTrained(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Observations as the policy's samples, and actions in its normalized units."""
+class PreprocessedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Makes a robot's environment look like the data that the policy of `controller` was trained on.
+
+    Observations are preprocessed into the policy's samples, and actions are given in its normalized units.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any], controller: Controller) -> None:
         super().__init__(env)
-        self._controller, width = controller, controller.preprocessor.action.width
-        if not isinstance(env.action_space, spaces.Box) or env.action_space.shape != (width,):
+        action_width = controller.preprocessor.action.width
+        if not isinstance(env.action_space, spaces.Box) or env.action_space.shape != (action_width,):
             raise ConfigError(
-                f"The policy's actions have {width} values, and the environment takes {env.action_space}."
+                f"The policy's actions have {action_width} values, and the environment takes {env.action_space}."
             )
-        self._bounds = (env.action_space.low, env.action_space.high)
-        self.action_space = spaces.Box(-np.inf, np.inf, (width,), np.float32)
-        sample = self.reset(seed=0)[0]
-        self.observation_space = spaces.Dict({key: self._space(value) for key, value in sample.items()})
-
-    @staticmethod
-    def _space(value: Any) -> spaces.Space[Any]:
-        if isinstance(value, str):
-            return spaces.Text(1 << 14, min_length=0)
-        low, high = (-np.inf, np.inf) if value.dtype.kind in "fi" else (0, 1 if value.dtype == bool else 255)
-        return spaces.Box(low, high, value.shape, value.dtype)
-
-    def _sample(self, observation: Any) -> dict[str, Any]:
-        self._state = observation.get("state", ()) if isinstance(observation, dict) else ()
-        # The seed is part of the observation, so that a flow policy's mean is the same when it is judged again.
-        return self._controller.sample(observation) | {"seed": np.asarray(self.np_random.integers(2**62))}
+        self._controller = controller
+        self._raw_action_space = env.action_space
+        self._raw_state: Any = ()  # the robot's latest state, which relative actions are added to
+        self.action_space = spaces.Box(-np.inf, np.inf, (action_width,), np.float32)
+        example, _ = self.reset(seed=0)
+        self.observation_space = spaces.Dict({key: _space_of(value) for key, value in example.items()})
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self._sample(observation), info
+        return self._preprocess(observation), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        raw = self._controller.preprocessor.denormalize_action(action, self._state).clip(*self._bounds)
-        observation, reward, terminated, truncated, info = self.env.step(raw)
-        return self._sample(observation), reward, terminated, truncated, info
+        raw_action = self._controller.preprocessor.denormalize_action(action, self._raw_state)
+        raw_action = raw_action.clip(self._raw_action_space.low, self._raw_action_space.high)
+        observation, reward, terminated, truncated, info = self.env.step(raw_action)
+        return self._preprocess(observation), reward, terminated, truncated, info
+
+    def _preprocess(self, observation: Any) -> dict[str, Any]:
+        self._raw_state = observation.get("state", ()) if isinstance(observation, dict) else ()
+        sample = self._controller.sample(observation)
+        # A flow policy starts from noise that is drawn from this seed. The seed is stored with the observation, so
+        # that the policy predicts the same mean during the update as it did during the rollout.
+        return sample | {"seed": np.asarray(self.np_random.integers(2**62))}
 
 
-class Tunable(nn.Module):
-    """The critic reads the state and the predicted chunk, which tells how near the policy believes the end is."""
+def _space_of(value: Any) -> spaces.Space[Any]:
+    """A space that holds any string, or any array with the shape and dtype of `value`."""
+    if isinstance(value, str):
+        return spaces.Text(_MAX_TEXT_LENGTH, min_length=0)
+    if value.dtype.kind in "fi":
+        return spaces.Box(-np.inf, np.inf, value.shape, value.dtype)
+    highest = 1 if value.dtype == bool else 255
+    return spaces.Box(0, highest, value.shape, value.dtype)
 
-    def __init__(self, policy: Policy, width: int, noise: float) -> None:
+
+class FineTuningModel(nn.Module):
+    """An actor-critic model whose actor is an imitation policy. `noise` is the actions' initial standard deviation.
+
+    The critic reads the state and the predicted chunk, which shows how near the policy believes the episode's end is.
+    """
+
+    def __init__(self, policy: Policy, action_width: int, noise: float) -> None:
         super().__init__()
-        self.policy, spec = policy, policy.spec
-        self.critic = perceptron(spec.state_dim + spec.chunk * spec.action_dim, 64, 64, 1, last_gain=0.01)
-        self.log_std = nn.Parameter(torch.full((width,), math.log(noise)))
+        spec = policy.spec
+        critic_inputs = spec.state_dim + spec.chunk * spec.action_dim
+        self.policy = policy
+        self.critic = mlp(critic_inputs, HIDDEN_WIDTH, HIDDEN_WIDTH, 1, last_gain=0.01)
+        self.log_std = nn.Parameter(torch.full((action_width,), math.log(noise)))
 
     def learning_rate_factors(self) -> list[tuple[list[nn.Parameter], float]]:
-        trained = [weight for weight in self.policy.parameters() if weight.requires_grad]
-        return [(trained, 1.0), ([*self.critic.parameters(), self.log_std], _NEW_PARTS)]
+        """Groups of parameters for `PPOTrainer`'s optimizer, each with a multiplier for the learning rate."""
+        pretrained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
+        untrained = [*self.critic.parameters(), self.log_std]
+        return [(pretrained, 1.0), (untrained, _UNTRAINED_LR_FACTOR)]
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The means of the actions (B, action_width) in normalized units, and the values (B, 1)."""
         chunk = self.policy.predict(self.policy.prepare(batch))
-        value = self.critic(torch.cat([batch["state"], chunk.detach().flatten(1)], 1))
-        return chunk[:, 0, : len(self.log_std)], value
+        values = self.critic(torch.cat([batch["state"], chunk.detach().flatten(1)], 1))
+        action_width = len(self.log_std)  # the policy's own actions may be padded to a greater width
+        return chunk[:, 0, :action_width], values

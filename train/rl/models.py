@@ -1,4 +1,7 @@
-"""The default model, for any observation that is made of numbers."""
+"""PPO's default model: two small multilayer perceptrons that read any numeric observation.
+
+Saved runs may name `roboshard.train.rl.models:ActorCritic`, and its attribute names are keys in their checkpoints.
+"""
 
 import math
 from itertools import pairwise
@@ -9,49 +12,79 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from roboshard.errors import ConfigError
-from roboshard.train.rl.observations import each_leaf
+from roboshard.train.rl.observations import map_leaves
+
+HIDDEN_WIDTH = 64
 
 
-def perceptron(*widths: int, last_gain: float = 1.0) -> nn.Sequential:
-    layers = [nn.Linear(narrow, wide) for narrow, wide in pairwise(widths)]
-    for layer in layers:
-        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
-        nn.init.zeros_(layer.bias)
-    return nn.Sequential(*[part for layer in layers for part in (layer, nn.Tanh())][:-1])
+def mlp(*widths: int, last_gain: float = 1.0) -> nn.Sequential:
+    """Linear layers with tanh between them. `widths` runs from the input's width to the output's.
+
+    Weights are initialized orthogonally. A small `last_gain` makes the untrained network's output nearly zero.
+    """
+    linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths)]
+    layers: list[nn.Module] = []
+    for linear in linears:
+        is_last = linear is linears[-1]
+        nn.init.orthogonal_(linear.weight, last_gain if is_last else math.sqrt(2))
+        nn.init.zeros_(linear.bias)
+        layers.append(linear)
+        if not is_last:
+            layers.append(nn.Tanh())
+    return nn.Sequential(*layers)
 
 
-def _numbers(space: spaces.Space[Any], values: Tensor) -> Tensor:
-    """(B, spaces.flatdim(space)). Choices become one-hot, and bytes, as of pictures, 0 to 1."""
+def _to_features(space: spaces.Space[Any], values: Tensor) -> Tensor:
+    """Flatten one leaf of a batch of observations to float32 (B, spaces.flatdim(space)).
+
+    Discrete values become one-hot vectors, and uint8 values, such as pixels, are scaled to 0 .. 1.
+    """
     values = values.reshape(len(values), -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        counts = space.nvec.ravel() if isinstance(space, spaces.MultiDiscrete) else [space.n]
-        kinds = zip(values.long().T, counts, space.start.ravel(), strict=True)
-        return torch.cat(
-            [nn.functional.one_hot(own - int(first), int(count)) for own, count, first in kinds], 1
-        ).float()
-    return values / 255 if values.dtype == torch.uint8 else values.float()
+        class_counts = space.nvec.ravel() if isinstance(space, spaces.MultiDiscrete) else [space.n]
+        one_hots = []
+        for column, class_count, first_class in zip(values.long().T, class_counts, space.start.ravel(), strict=True):
+            one_hots.append(nn.functional.one_hot(column - int(first_class), int(class_count)))
+        return torch.cat(one_hots, 1).float()
+    if values.dtype == torch.uint8:
+        return values / 255
+    return values.float()
 
 
 class ActorCritic(nn.Module):
-    """Two networks that share nothing, so the scale of the returns does not disturb the policy."""
+    """An actor and a critic that share no weights, so that the scale of the returns does not disturb the actor.
+
+    `noise` is the initial standard deviation of continuous actions.
+    """
 
     def __init__(
         self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], noise: float = 1.0
     ) -> None:
         super().__init__()
-        leaves: list[spaces.Space[Any]] = []
-        each_leaf(leaves.append, observation_space)
-        if any(isinstance(leaf, spaces.Text) for leaf in leaves):
+        leaf_spaces: list[spaces.Space[Any]] = []
+        map_leaves(leaf_spaces.append, observation_space)
+        if any(isinstance(leaf_space, spaces.Text) for leaf_space in leaf_spaces):
             raise ConfigError("The default model reads no text. Fine-tune a policy with --init, or give a --model.")
-        self._space, width = observation_space, spaces.flatdim(observation_space)
-        self._shape = action_space.shape if isinstance(action_space, spaces.Box) else (spaces.flatdim(action_space),)
-        self.actor = perceptron(width, 64, 64, math.prod(self._shape), last_gain=0.01)
-        self.critic = perceptron(width, 64, 64, 1)
+
+        self._observation_space = observation_space
         if isinstance(action_space, spaces.Box):
-            self.log_std = nn.Parameter(torch.full(self._shape, math.log(noise)))
+            self._output_shape = action_space.shape  # a mean for each dimension
+        else:
+            self._output_shape = (spaces.flatdim(action_space),)  # a logit for each action
+        input_width = spaces.flatdim(observation_space)
+        self.actor = mlp(input_width, HIDDEN_WIDTH, HIDDEN_WIDTH, math.prod(self._output_shape), last_gain=0.01)
+        self.critic = mlp(input_width, HIDDEN_WIDTH, HIDDEN_WIDTH, 1)
+        if isinstance(action_space, spaces.Box):
+            self.log_std = nn.Parameter(torch.full(self._output_shape, math.log(noise)))
 
     def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
+        """The logits (B, N) or the means (B, *action_shape) of the actions, and the values (B, 1)."""
         parts: list[Tensor] = []
-        each_leaf(lambda space, values: parts.append(_numbers(space, values)), self._space, observation)
-        numbers = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        return self.actor(numbers).reshape(len(numbers), *self._shape), self.critic(numbers)
+
+        def add_features(space: spaces.Space[Any], values: Tensor) -> None:
+            parts.append(_to_features(space, values))
+
+        map_leaves(add_features, self._observation_space, observation)
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        actor_output = self.actor(features).reshape(len(features), *self._output_shape)
+        return actor_output, self.critic(features)
