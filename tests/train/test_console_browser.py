@@ -160,5 +160,5 @@ def test_every_string_is_in_both_languages_with_the_same_blanks():
     for english, chinese in table.values():
         assert sorted(re.findall(r"\{\w+\}", english)) == sorted(re.findall(r"\{\w+\}", chinese))
     used = {key for path in static.glob("*.js") for key in re.findall(r'\bt\("([^"]+)"', path.read_text())}
-    codes = (re.findall(r'Refusal\(\d+, "(\w+)"', path.read_text()) for path in static.parent.glob("*.py"))
+    codes = (re.findall(r'ApiError\(\d+, "(\w+)"', path.read_text()) for path in static.parent.glob("*.py"))
     assert (used | {f"error.{code}" for found in codes for code in found}) - table.keys() == set()

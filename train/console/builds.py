@@ -1,4 +1,8 @@
-"""Making a version from marks. It is built from another version's shards, by the same command that a user would run."""
+"""Builds a new version of a store from a reviewer's marks, for the console's "Build a version" button.
+
+The marks (approved, rejected, held out) and the corrections become options of `roboshard build`. That command runs as
+a subprocess, with an existing version, the base, as its source. A thread reads its progress for the page to poll.
+"""
 
 import json
 import subprocess
@@ -17,128 +21,184 @@ from roboshard.store.episode_ranges import Ranges
 from roboshard.store.marks import Correction, Marks
 from roboshard.store.playback import Playback
 from roboshard.store.version import Version
-from roboshard.train.console.datasets import Datasets, Json
-from roboshard.train.console.guard import Refusal
-from roboshard.train.console.problems import without_advice
+from roboshard.train.console import Json
+from roboshard.train.console.errors import ApiError, without_cli_advice
+from roboshard.train.console.stores import StoreCatalog
 
-_MOST_SHOWN = 2000  # characters of an error
+_MAX_ERROR_LENGTH = 2000  # characters
 
 
-class _Progress(msgspec.Struct, tag_field="event", tag="progress"):
+class _ProgressEvent(msgspec.Struct, tag_field="event", tag="progress"):
     stage: Literal["checking", "writing"]
     done: int
     total: int
 
 
-class _Built(msgspec.Struct, tag_field="event", tag="built"):
+class _BuiltEvent(msgspec.Struct, tag_field="event", tag="built"):
     id: str
 
 
-class _Error(msgspec.Struct, tag_field="event", tag="error"):
+class _ErrorEvent(msgspec.Struct, tag_field="event", tag="error"):
     message: str
 
 
-_Event = _Progress | _Built | _Error  # a line of `roboshard build --json`
+_BuildEvent = _ProgressEvent | _BuiltEvent | _ErrorEvent  # one line of the output of `roboshard build --json`
 
 
 @dataclass
-class Build:
+class BuildStatus:
+    """How far a build has come. The page gets these fields as JSON."""
+
     state: Literal["checking", "writing", "built", "failed"] = "checking"
-    done: int = 0
+    done: int = 0  # `done` and `total` measure the progress of the current stage, in frames while writing
     total: int = 0
-    id: str = ""
+    id: str = ""  # the new version's id, once it is built
     error: str = ""
-    marks: str = ""  # their digest when it ended
+    marks_digest: str = ""  # the digest that the store's marks had when the build ended
 
     @property
     def has_ended(self) -> bool:
         return self.state in ("built", "failed")
 
 
-def _edit(episode: Playback, correction: Correction) -> dict[str, Any]:
-    """A bound that was set on a longer cut of the episode cuts nothing more from this one."""
-    start = correction.start if (correction.start or 0) > episode.first_frame else None
-    stop = correction.stop if (correction.stop or 0) < episode.first_frame + episode.length else None
-    return {"episode": episode.number, "instruction": correction.instruction, "start": start, "stop": stop}
+class BuildManager:
+    """Runs at most one build at a time in each store, and remembers the status of each store's latest build."""
 
-
-def recipe(base: Version, all_marks: Marks, unmarked: bool) -> dict[str, Any]:
-    """What `base` holds out stays held out, so a model's validation is never spoiled by a later mark."""
-    numbers, marks = base.episodes["number"], all_marks.on(base)
-    held_out = np.isin(numbers, marks.numbers("held_out"))
-    taken = held_out | np.isin(numbers, marks.numbers("approved"))
-    if unmarked:
-        taken = ~np.isin(numbers, marks.numbers("rejected"))
-    held_out |= taken & base.in_split("val")
-    if not (taken & ~held_out).any():
-        raise Refusal(400, "nothing_to_train")
-    corrections = all_marks.corrections_on(base)
-    corrected = np.intersect1d(numbers[taken], list(corrections)).astype(int).tolist()
-    return {
-        "edits": [_edit(Playback.of(base, number), corrections[number]) for number in corrected] or None,
-        "episodes": str(Ranges.of(numbers[taken])),
-        "val_episodes": str(Ranges.of(numbers[held_out])) or None,
-    }
-
-
-class Builds:
-    """The latest of each store."""
-
-    def __init__(self, datasets: Datasets) -> None:
-        self._datasets, self._starting = datasets, threading.Lock()
+    def __init__(self, stores: StoreCatalog) -> None:
+        self._stores = stores
+        self._start_lock = threading.Lock()
+        # Both of these are keyed by the store's name.
+        self._statuses: dict[str, BuildStatus] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self.latest: dict[str, Build] = {}
 
-    def describe(self, name: str) -> Json:
-        """The store with its build. One that has ended is told of until the marks change again, or its version goes."""
-        # The build is read first, so that one which has ended always finds its version listed.
-        build = replace(self.latest[name]) if name in self.latest else None
-        store = self._datasets.describe(name)
-        if build and build.has_ended:
-            is_gone = build.id and build.id not in (version["id"] for version in store["versions"])
-            build = None if is_gone or build.marks != store.get("digest", "") else build
-        return store | {"build": build and asdict(build)}
+    def describe_store(self, name: str) -> Json:
+        """The store's description, with the status of its latest build under "build" unless that is outdated."""
+        # The status is copied before the store is read, so that a finished build always finds its version listed.
+        status = replace(self._statuses[name]) if name in self._statuses else None
+        store = self._stores.describe(name)
+        if status is None or _is_outdated(status, store):
+            return store | {"build": None}
+        return store | {"build": asdict(status)}
 
-    def start(self, name: str, id: str, tag: str, unmarked: bool) -> None:
-        base, marks = self._datasets.whole(name, id), self._datasets.marks(name)
-        options = recipe(base, marks, unmarked) | {"tag": check_tag(tag)}
-        with self._starting:
-            if name in self.latest and not self.latest[name].has_ended:
-                raise Refusal(409, "building")
-            self.latest[name] = Build()
-        threading.Thread(target=self._run, args=(name, base, marks, options), daemon=True).start()
+    def start(self, name: str, base_id: str, tag: str, include_unmarked: bool) -> None:
+        """Start a build in the background.
 
-    def _run(self, name: str, base: Version, marks: Marks, options: dict[str, Any]) -> None:
+        Args:
+            name: The store's name.
+            base_id: The id of the version to take the episodes from.
+            tag: The new version's tag.
+            include_unmarked: Whether to take episodes that have no mark, besides the approved and held-out ones.
+
+        Raises:
+            ApiError: If the store is being built already, or no episode would be left for training.
+        """
+        base = self._stores.version_for_subprocess(name, base_id)
+        marks = self._stores.marks(name)
+        options = _build_options(base, marks, include_unmarked) | {"tag": check_tag(tag)}
+        with self._start_lock:
+            if name in self._statuses and not self._statuses[name].has_ended:
+                raise ApiError(409, "building")
+            self._statuses[name] = BuildStatus()
+        threading.Thread(target=self._build, args=(name, base, marks, options), daemon=True).start()
+
+    def close(self) -> None:
+        """End the builds that are still running."""
+        for process in self._processes.values():
+            process.terminate()
+
+    def _build(self, name: str, base: Version, marks: Marks, options: dict[str, Any]) -> None:
+        """Run a build to its end in this thread, and record how it ended. `marks` are those that it started from."""
+
+        def set_built_flag(current_marks: Marks) -> Marks:
+            # The flag stops the page from offering a build. It stays off if the marks changed during this one.
+            return replace(current_marks, built=current_marks.digest() == marks.digest())
+
         try:
-            id = self._follow(name, base, options)
-            if len(marks.on(base).numbers("approved")) >= marks.count("approved"):
-                self._datasets.change_marks(name, lambda now: replace(now, built=now.digest() == marks.digest()))
-            outcome = Build("built", id=id)
-        except Exception as error:  # whatever it was, the page must not go on showing progress
-            outcome = Build("failed", error=without_advice(str(error))[:_MOST_SHOWN])
-        self.latest[name] = replace(outcome, marks=self._datasets.describe(name).get("digest", ""))
+            version_id = self._run_command(name, base, options)
+            base_has_all_approved = len(marks.on(base).numbers("approved")) >= marks.count("approved")
+            if base_has_all_approved:
+                self._stores.update_marks(name, set_built_flag)
+            status = BuildStatus("built", id=version_id)
+        except Exception as error:  # whatever went wrong, the page must not go on showing progress
+            status = BuildStatus("failed", error=without_cli_advice(str(error))[:_MAX_ERROR_LENGTH])
+        status.marks_digest = self._stores.describe(name).get("digest", "")
+        self._statuses[name] = status
 
-    def _follow(self, name: str, base: Version, options: dict[str, Any]) -> str:
-        """Run the command, keep the store's progress up to date, and return the new version's id."""
-        build = self.latest[name]
-        outcome = None
+    def _run_command(self, name: str, base: Version, options: dict[str, Any]) -> str:
+        """Run `roboshard build`, copy its progress into the store's status, and return the new version's id."""
+        status = self._statuses[name]
+        final_event = None
         with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as config:
             yaml.safe_dump(options, config, allow_unicode=True)
             config.flush()
             command = [*ROBOSHARD, "build", str(base), base.storage.location, "--config", config.name, "--json"]
             with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
                 self._processes[name] = process
-                for line in process.stdout or ():
-                    event = msgspec.convert(json.loads(line), _Event)
-                    if isinstance(event, _Progress):
-                        build.state, build.done, build.total = event.stage, event.done, event.total
+                assert process.stdout is not None
+                for line in process.stdout:
+                    event = msgspec.convert(json.loads(line), _BuildEvent)
+                    if isinstance(event, _ProgressEvent):
+                        status.state = event.stage
+                        status.done = event.done
+                        status.total = event.total
                     else:
-                        outcome = event
-        if isinstance(outcome, _Built):
-            return outcome.id
-        ended = f"The build ended with status {process.returncode}. The console's terminal has its messages."
-        raise ChildProcessError(outcome.message if outcome else ended)
+                        final_event = event
+        if isinstance(final_event, _BuiltEvent):
+            return final_event.id
+        if isinstance(final_event, _ErrorEvent):
+            raise ChildProcessError(final_event.message)
+        raise ChildProcessError(
+            f"The build ended with status {process.returncode}. The console's terminal has its messages."
+        )
 
-    def close(self) -> None:
-        for process in self._processes.values():
-            process.terminate()
+
+def _is_outdated(status: BuildStatus, store: Json) -> bool:
+    """Whether the build has ended, and since then the marks have changed or its version has been deleted."""
+    if not status.has_ended:
+        return False
+    version_ids = [version["id"] for version in store["versions"]]
+    if status.id and status.id not in version_ids:
+        return True
+    return bool(status.marks_digest != store.get("digest", ""))
+
+
+def _build_options(base: Version, marks: Marks, include_unmarked: bool) -> dict[str, Any]:
+    """The options of `roboshard build` that apply the marks and the corrections to the episodes of `base`."""
+    numbers = base.episodes["number"]
+    base_marks = marks.on(base)
+    is_held_out = np.isin(numbers, base_marks.numbers("held_out"))
+    if include_unmarked:
+        is_included = ~np.isin(numbers, base_marks.numbers("rejected"))
+    else:
+        is_included = is_held_out | np.isin(numbers, base_marks.numbers("approved"))
+    # Approving a validation episode does not move it to training, so that a later mark never spoils a validation.
+    is_validation = is_held_out | (is_included & base.in_split("val"))
+    is_training = is_included & ~is_validation
+    if not is_training.any():
+        raise ApiError(400, "nothing_to_train")
+
+    corrections = marks.corrections_on(base)
+    corrected_numbers = np.intersect1d(numbers[is_included], list(corrections)).astype(int).tolist()
+    edits = [_as_edit(Playback.of(base, number), corrections[number]) for number in corrected_numbers]
+    return {
+        "edits": edits or None,
+        "episodes": str(Ranges.of(numbers[is_included])),
+        "val_episodes": str(Ranges.of(numbers[is_validation])) or None,
+    }
+
+
+def _as_edit(episode: Playback, correction: Correction) -> dict[str, Any]:
+    """A correction as an entry of the build's `edits` option.
+
+    It may have been made on a version that has more of the episode's frames. A bound that lies outside the frames of
+    `episode` has nothing to cut, and is left out.
+    """
+    end_frame = episode.first_frame + episode.length
+    cuts_start = correction.start is not None and correction.start > episode.first_frame
+    cuts_end = correction.stop is not None and correction.stop < end_frame
+    return {
+        "episode": episode.number,
+        "instruction": correction.instruction,
+        "start": correction.start if cuts_start else None,
+        "stop": correction.stop if cuts_end else None,
+    }

@@ -1,4 +1,9 @@
-"""A version's episodes under review: their list, one in the viewer, and what a reviewer decides."""
+"""Serves the console's episode list and episode viewer, and checks what a reviewer decides there.
+
+A reviewer can mark an episode (approved, rejected or held out), and correct it (a new instruction, or frames to cut).
+Both are kept in the store's `Marks`. A step counts from the episode's start in this version. A frame number counts
+from its start in the original recording, and so differs if the version has cut the episode's beginning.
+"""
 
 import base64
 import io
@@ -16,110 +21,172 @@ from roboshard.store.marks import Correction, Marks
 from roboshard.store.origins import Origins
 from roboshard.store.playback import Playback
 from roboshard.store.version import Version
-from roboshard.train.console.datasets import Json
-from roboshard.train.console.guard import Refusal
+from roboshard.train.console import Json
+from roboshard.train.console.errors import ApiError
 from roboshard.transforms.geometry import Pixels
 
-_CURVES, _POINTS = 32, 1000  # dimensions that are drawn, and points along each
-_SIDE = 640  # pixels that a picture is sent with, at most
-
-
-def _picture(pixels: Pixels | None) -> str | None:
-    if pixels is None:
-        return None
-    image, data = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((_SIDE, _SIDE))
-    image.save(data, "JPEG", quality=90, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
-
-
-def read_steps(episode: Playback, start: int, count: int) -> list[Json]:
-    """Each step's pictures, numbers and instruction together, so that the page cannot show them apart."""
-    steps, texts = range(episode.length)[start : start + count], episode.version.instructions()
-    state, action, said = map(episode.track, ("state", "action", "instruction"))
-    return [
-        {"pictures": list(map(_picture, pictures)), "instruction": texts[said[step]]}
-        | {"state": state[step, :_CURVES].tolist(), "action": action[step, :_CURVES].tolist()}
-        for step, pictures in zip(steps, drawn_fields(episode, steps), strict=True)
-    ]
+_MAX_PLOTTED_DIMENSIONS = 32  # of the state, and of the action
+_MAX_PLOTTED_STEPS = 1000
+_MAX_IMAGE_SIDE = 640  # pixels
+_MAX_LISTED_INSTRUCTION = 300  # characters
 
 
 class Review:
-    """A version with its store's marks. A `filter` is a kind of mark, "unmarked", or None for every episode."""
+    """One version's episodes, together with its store's marks.
+
+    A `mark_filter` selects episodes: "approved", "rejected", "held_out", "unmarked", or None for all.
+    """
 
     def __init__(self, version: Version, marks: Marks) -> None:
-        self._version, self._marks = version, marks
-        self._marked = marks.on(version)
-
-    def _matching(self, filter: str | None) -> Array:
-        rows = self._version.episodes
-        if filter == "unmarked":
-            return rows[~np.isin(rows["number"], list(self._marked.episodes))]
-        return rows[np.isin(rows["number"], self._marked.numbers(filter))] if filter else rows
-
-    def _correction(self, number: int) -> Correction | None:
-        return self._marks.corrections_on(self._version).get(number)
+        self._version = version
+        self._store_marks = marks
+        self._version_marks = marks.on(version)  # the marks of this version's episodes, by episode number
 
     def marks_of(self, numbers: list[int]) -> list[str | None]:
-        return [self._marked.episodes.get(number) for number in numbers]
+        """The mark of each of these episodes, or None where it has none."""
+        return [self._version_marks.episodes.get(number) for number in numbers]
 
-    def page(self, filter: str | None, first: int, offset: int, limit: int) -> Json:
-        """It begins `offset` rows after the episode `first`, so that marking the page before skips nothing."""
-        rows = self._matching(filter)
-        offset = max(0, offset + int(rows["number"].searchsorted(first)))
-        offset = offset if offset < len(rows) else max(0, len(rows) - limit)
-        page, texts = rows[offset : offset + limit], self._version.instructions()
-        said = self._version.track("instruction").take(page["start"]).tolist()
-        listed = []
-        for (number, length, split), text in zip(page[["number", "length", "split"]].tolist(), said, strict=True):
+    def list_episodes(self, mark_filter: str | None, anchor: int, offset: int, limit: int) -> Json:
+        """One page of the episode list.
+
+        Args:
+            mark_filter: Which episodes the list has.
+            anchor: An episode number that `offset` counts from. Marking episodes can take them out of a filtered
+                list, so an offset from the list's start would skip rows on the next page.
+            offset: How many rows after the anchor the page begins, or before it if negative.
+            limit: The most rows on the page.
+        """
+        matching = self._matching_episodes(mark_filter)
+        anchor_row = int(matching["number"].searchsorted(anchor))
+        first_row = max(0, anchor_row + offset)
+        if first_row >= len(matching):  # past the end, so show the last page
+            first_row = max(0, len(matching) - limit)
+        page = matching[first_row : first_row + limit]
+
+        instructions = self._version.instructions()
+        first_instruction_ids = self._version.track("instruction").take(page["start"]).tolist()
+        rows = []
+        for episode, instruction_id in zip(page, first_instruction_ids, strict=True):
+            number = int(episode["number"])
             correction = self._correction(number)
-            instruction = (correction and correction.instruction) or texts[text]
-            listed.append(
-                {"number": number, "frames": length, "split": SPLITS[split], "mark": self._marked.episodes.get(number)}
-                | {"instruction": instruction[:300], "corrected": bool(correction)}
+            instruction = instructions[instruction_id]
+            if correction and correction.instruction:
+                instruction = correction.instruction
+            rows.append(
+                {
+                    "number": number,
+                    "frames": int(episode["length"]),
+                    "split": SPLITS[episode["split"]],
+                    "mark": self._version_marks.episodes.get(number),
+                    "instruction": instruction[:_MAX_LISTED_INSTRUCTION],
+                    "corrected": correction is not None,
+                }
             )
-        return {"total": len(rows), "offset": offset, "episodes": listed}
+        return {"total": len(matching), "offset": first_row, "episodes": rows}
 
-    def episode(self, number: int, filter: str | None) -> Json:
-        episode, manifest = Playback.of(self._version, number), self._version.manifest
-        origin, numbers = Origins.of_version(self._version).find(number), self._matching(filter)["number"]
-        earlier, later = numbers[numbers < number], numbers[numbers > number]
-        steps = np.linspace(0, episode.length - 1, min(episode.length, _POINTS)).round().astype(int)
-        curves = {
-            track: {"names": statistics.names[:_CURVES], "width": statistics.width}
-            | {"values": episode.track(track)[steps, :_CURVES].T.tolist()}
-            for track, statistics in (("state", manifest.state), ("action", manifest.action))
-        }
-        return {
+    def describe_episode(self, number: int, mark_filter: str | None) -> Json:
+        """All that the viewer shows of an episode but its images. The filter decides the previous and next episode."""
+        episode = Playback.of(self._version, number)
+        manifest = self._version.manifest
+        origin = Origins.of_version(self._version).find(number)  # the recording that it came from, if that is known
+        numbers = self._matching_episodes(mark_filter)["number"]
+        earlier = numbers[numbers < number]
+        later = numbers[numbers > number]
+        point_count = min(episode.length, _MAX_PLOTTED_STEPS)
+        plotted_steps = np.linspace(0, episode.length - 1, point_count).round().astype(int)
+
+        description: Json = {
             "frames": episode.length,
             "first_frame": episode.first_frame,
-            "origin": origin and origin._asdict(),
+            "origin": origin._asdict() if origin else None,
             "fps": manifest.fps,
             "split": episode.split,
-            "mark": self._marked.episodes.get(number),
+            "mark": self._version_marks.episodes.get(number),
             "correction": asdict(self._correction(number) or Correction()),
             "cameras": [asdict(field.camera) | {"kind": field.kind} for field in manifest.fields],
             "previous": int(earlier[-1]) if len(earlier) else None,
             "next": int(later[0]) if len(later) else None,
-            "steps": steps.tolist(),
-            **curves,
+            "steps": plotted_steps.tolist(),
         }
+        for track, statistics in (("state", manifest.state), ("action", manifest.action)):
+            plotted_values = episode.track(track)[plotted_steps, :_MAX_PLOTTED_DIMENSIONS]
+            description[track] = {
+                "names": statistics.names[:_MAX_PLOTTED_DIMENSIONS],
+                "width": statistics.width,
+                "values": plotted_values.T.tolist(),  # one list for each dimension
+            }
+        return description
 
-    def marking(self, numbers: list[int], mark: str | None, only_unmarked: bool) -> Marks:
-        if absent := set(numbers) - set(self._version.episodes["number"].tolist()):
-            raise Refusal(404, "not_found", str(min(absent)))
-        chosen = set(numbers) - self._marked.episodes.keys() if only_unmarked else numbers
-        return self._marks.marking(self._version, chosen, mark)
+    def with_mark(self, numbers: list[int], mark: str | None, only_unmarked: bool) -> Marks:
+        """The store's marks with these episodes marked, or unmarked if `mark` is None. Nothing is saved.
 
-    def correcting(self, number: int, correction: Correction) -> Marks:
-        episode, text = Playback.of(self._version, number), " ".join((correction.instruction or "").split())
-        if len(text) > MAX_INSTRUCTION or printable(text) != text:
-            raise Refusal(400, "bad_instruction", f"{MAX_INSTRUCTION:,}")
-        start, stop, end = correction.start, correction.stop, episode.first_frame + episode.length
-        # What was set on a version that has more of the episode may stay.
-        earlier = self._correction(number) or Correction()
-        is_outside = start not in (None, earlier.start, *range(episode.first_frame, end))
-        is_outside |= stop not in (None, earlier.stop, *range(episode.first_frame + 1, end + 1))
-        if is_outside or (start is not None and stop is not None and stop <= start):
-            raise Refusal(400, "bad_frames", f"{episode.first_frame}\N{EN DASH}{end - 1}")
-        return self._marks.correcting(self._version, {number: Correction(text or None, start, stop)})
+        With `only_unmarked`, an episode that already has a mark keeps it.
+        """
+        chosen = set(numbers)
+        unknown = chosen - set(self._version.episodes["number"].tolist())
+        if unknown:
+            raise ApiError(404, "not_found", str(min(unknown)))
+        if only_unmarked:
+            chosen -= self._version_marks.episodes.keys()
+        return self._store_marks.marking(self._version, chosen, mark)
+
+    def with_correction(self, number: int, correction: Correction) -> Marks:
+        """The store's marks with an episode's correction checked and replaced. Nothing is saved."""
+        episode = Playback.of(self._version, number)
+        instruction = " ".join((correction.instruction or "").split())
+        if len(instruction) > MAX_INSTRUCTION or printable(instruction) != instruction:
+            raise ApiError(400, "bad_instruction", f"{MAX_INSTRUCTION:,}")
+
+        start = correction.start
+        stop = correction.stop
+        frames = range(episode.first_frame, episode.first_frame + episode.length)
+        # A saved bound may stay although it is outside `frames`. It was set on a version with more of the episode.
+        saved = self._correction(number) or Correction()
+        is_start_valid = start is None or start == saved.start or start in frames
+        is_stop_valid = stop is None or stop == saved.stop or stop - 1 in frames
+        keeps_a_frame = start is None or stop is None or start < stop
+        if not (is_start_valid and is_stop_valid and keeps_a_frame):
+            raise ApiError(400, "bad_frames", f"{frames.start}\N{EN DASH}{frames.stop - 1}")
+        return self._store_marks.correcting(self._version, {number: Correction(instruction or None, start, stop)})
+
+    def _matching_episodes(self, mark_filter: str | None) -> Array:
+        """The rows of the version's episode table that pass the filter, in order of their numbers."""
+        episodes = self._version.episodes
+        if mark_filter is None:
+            return episodes
+        if mark_filter == "unmarked":
+            return episodes[~np.isin(episodes["number"], list(self._version_marks.episodes))]
+        return episodes[np.isin(episodes["number"], self._version_marks.numbers(mark_filter))]
+
+    def _correction(self, number: int) -> Correction | None:
+        return self._store_marks.corrections_on(self._version).get(number)
+
+
+def read_steps(episode: Playback, start: int, count: int) -> list[Json]:
+    """Up to `count` steps from the step `start`, for the viewer to play.
+
+    A step's images, instruction, state and action are sent together, so that the page cannot show them out of sync.
+    """
+    steps = range(start, min(start + count, episode.length))
+    instructions = episode.version.instructions()
+    states = episode.track("state")
+    actions = episode.track("action")
+    instruction_ids = episode.track("instruction")
+    return [
+        {
+            "pictures": [None if image is None else _as_data_url(image) for image in images],
+            "instruction": instructions[instruction_ids[step]],
+            "state": states[step, :_MAX_PLOTTED_DIMENSIONS].tolist(),
+            "action": actions[step, :_MAX_PLOTTED_DIMENSIONS].tolist(),
+        }
+        for step, images in zip(steps, drawn_fields(episode, steps), strict=True)
+    ]
+
+
+def _as_data_url(pixels: Pixels) -> str:
+    """Shrink uint8 (H, W, 3) if it is large, and encode it as a JPEG in a `data:` URL."""
+    image = Image.fromarray(pixels)
+    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=90, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
