@@ -1,79 +1,73 @@
-// Doing what was clicked once, asking before what cannot be undone, and keeping a failure in sight.
-import { Refusal } from "./api.js";
-import { h, notice } from "./dom.js";
-import { known, language, t } from "./language.js";
+// Runs the asynchronous work of a page: event handlers, polling, and asking for confirmation. Importing this module
+// also makes every button and link ignore double clicks and held keys.
+import { h } from "./dom.js";
+import { showError } from "./errors.js";
+import { t } from "./language.js";
 
-// By a double click's second half, or a held key's repeat, the button may mean something that was not seen.
-function refuseRepeat(event) {
-  const isRepeat = event.type === "click" ? event.detail > 1 : event.repeat && ["Enter", " "].includes(event.key);
-  if (!isRepeat || !event.target.closest?.("button:not(.repeats), a")) return;
-  event.preventDefault();
-  event.stopPropagation();
+// The page may change after the first click, so the second half of a double click, or a held key's repeat, could act on
+// something that the user has not seen. Buttons that are safe to repeat have the class "repeats".
+function ignoreRepeat(event) {
+  const isDoubleClick = event.type === "click" && event.detail > 1;
+  const isHeldKey = event.type === "keydown" && event.repeat && ["Enter", " "].includes(event.key);
+  if ((isDoubleClick || isHeldKey) && event.target.closest?.("button:not(.repeats), a")) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
 }
-addEventListener("click", refuseRepeat, true);
-addEventListener("keydown", refuseRepeat, true);
+addEventListener("click", ignoreRepeat, { capture: true });
+addEventListener("keydown", ignoreRepeat, { capture: true });
 
-// A string of the page, and the server's words. Those are English, so in another language they are folded away.
-export function explained(key, detail) {
-  const said = t(key, { detail });
-  if (!detail || t(key, { detail: "" }) !== said) return h("span.reason", {}, said);
-  const words = h("span", { lang: "en" }, detail);
-  return h("span.reason", {}, said, " ", language === "en" ? words : h("details", {}, h("summary", {}, t("original")), words));
-}
-
-export function explainedError(error) {
-  if (error instanceof Error && !(error instanceof Refusal)) console.error(error);
-  return explained(known(`error.${error.code}`) ? `error.${error.code}` : "error.failed", error.detail ?? error.message);
-}
-
-// It stays until it is dismissed, also on other pages. `what` says which action failed.
-export function complain(error, what) {
-  const trouble = document.getElementById("trouble");
-  const element = notice("bad", h("span", {}, what && h("b", {}, what, " "), explainedError(error)), h("button", { onclick: () => element.remove() }, t("dismiss")));
-  [...trouble.children].find((earlier) => earlier.textContent === element.textContent)?.remove();
-  trouble.append(element);
-  return element;
-}
-
-// An event handler that runs one at a time. Its failure is shown until it is tried again.
-export function act(work) {
-  let busy = false;
-  let complaint;
+// Make an event handler from the async function `work`. Events are ignored while it is still running. If it fails, the
+// error is shown until the next attempt.
+export function asyncHandler(work) {
+  let isRunning = false;
+  let shownError;
   return async (event) => {
     if (event?.type === "submit") event.preventDefault();
-    if (busy) return;
-    busy = true;
-    complaint?.remove();
+    if (isRunning) return;
+    isRunning = true;
+    shownError?.remove();
     try {
       await work(event);
     } catch (error) {
-      complaint = complain(error);
+      shownError = showError(error);
     }
-    busy = false;
+    isRunning = false;
   };
 }
 
-// Calls `work` again and again, until the page is left.
+// Call the async function `work` after every pause of `seconds`, until `signal` is aborted, and not while the tab is
+// hidden. If it fails, the error is shown until it next succeeds.
 export async function poll(signal, seconds, work) {
-  let complaint;
-  while (await new Promise((done) => setTimeout(() => done(!signal.aborted), 1000 * seconds))) {
+  let shownError;
+  while (true) {
+    await new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+    if (signal.aborted) break;
     if (document.hidden) continue;
-    const error = await work().then(() => null, (failure) => failure);
-    complaint?.remove();
-    complaint = error && complain(error);
+    try {
+      await work();
+      shownError?.remove();
+    } catch (error) {
+      shownError?.remove();
+      shownError = showError(error);
+    }
   }
-  complaint?.remove();
+  shownError?.remove();
 }
 
-export function confirmed(question, yes) {
-  const answer = (value, text, kind) => h("button", { value, class: kind }, text);
-  const form = h("form.row", { method: "dialog" }, answer("no", t("cancel")), answer("yes", yes, "danger"));
-  const dialog = document.body.appendChild(h("dialog", {}, h("p", {}, question), form));
+// Ask a question in a modal dialog. The result is a promise of whether the user pressed the button `yesLabel`.
+export function askToConfirm(question, yesLabel) {
+  const buttons = h("form.row", { method: "dialog" },
+    h("button", { value: "no" }, t("cancel")),
+    h("button.danger", { value: "yes" }, yesLabel),
+  );
+  const dialog = h("dialog", {}, h("p", {}, question), buttons);
+  document.body.append(dialog);
   dialog.showModal();
-  return new Promise((done) =>
+  return new Promise((resolve) => {
     dialog.addEventListener("close", () => {
       dialog.remove();
-      done(dialog.returnValue === "yes");
-    }),
-  );
+      resolve(dialog.returnValue === "yes");
+    });
+  });
 }

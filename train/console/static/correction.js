@@ -1,60 +1,95 @@
-// The form in which a reviewer corrects an episode's instruction, and says where it starts and ends.
-import { complain } from "./actions.js";
-import { change } from "./api.js";
+// The episode viewer's form for a correction: a new instruction, and the first and the last frame to keep. A correction
+// is saved with the store's marks, and the next build from the marks applies it. An empty field changes nothing.
+import { sendChange } from "./api.js";
 import { card, field, h } from "./dom.js";
-import { draftInput, draftOf } from "./drafts.js";
-import { t, wholeNumber } from "./language.js";
+import { draftInput, getDraft } from "./drafts.js";
+import { showError } from "./errors.js";
+import { parseWholeNumber } from "./format.js";
+import { t } from "./language.js";
 
-// People name the last frame that is kept, and an edit names the first that is cut.
-const asTyped = ({ instruction, start, stop }) => ({ instruction: instruction ?? "", first: String(start ?? ""), last: String(stop ? stop - 1 : "") });
+// The form shows the last frame that is kept. The server's `stop` is the first frame that is cut.
+function toFieldTexts({ instruction, start, stop }) {
+  return { instruction: instruction ?? "", first: String(start ?? ""), last: stop ? String(stop - 1) : "" };
+}
 
-// `frameShown()` gives the number of the frame on the screen.
-export function correctionForm(route, title, episode, frameShown) {
-  const draft = draftOf(route, {});
-  let saved = asTyped(episode.correction);
-  const input = (name, attributes) => draftInput(draft, name, attributes, saved[name], update);
-  const frame = (name, usual) => input(name, { class: "short", inputmode: "numeric", placeholder: usual });
-  const inputs = {
-    instruction: input("instruction", { placeholder: t("correction.unchanged") }),
-    first: frame("first", episode.first_frame),
-    last: frame("last", episode.first_frame + episode.frames - 1),
+function toCorrection(inputs) {
+  const last = parseWholeNumber(inputs.last.value);
+  return {
+    instruction: inputs.instruction.value,
+    start: parseWholeNumber(inputs.first.value),
+    stop: last === null ? null : last + 1,
   };
-  const state = h("span.faint", { role: "status" });
-  const save = h("button.primary", {}, t("correction.save"));
+}
+
+// `episode` is the server's description of the episode at `episodeRoute`, and `title` names it in error messages.
+// `visibleFrame()` returns the number of the frame that the player shows.
+export function correctionCard(episodeRoute, title, episode, visibleFrame) {
+  const draft = getDraft(episodeRoute, {});
+  let savedTexts = toFieldTexts(episode.correction);
+
+  function makeInput(name, attributes) {
+    return draftInput(draft, name, attributes, { fallback: savedTexts[name], onChange: update });
+  }
+  const lastFrame = episode.first_frame + episode.frames - 1;
+  const inputs = {
+    instruction: makeInput("instruction", { placeholder: t("correction.unchanged") }),
+    first: makeInput("first", { class: "short", inputmode: "numeric", placeholder: episode.first_frame }),
+    last: makeInput("last", { class: "short", inputmode: "numeric", placeholder: lastFrame }),
+  };
+  const status = h("span.faint", { role: "status" });
+  const saveButton = h("button.primary", {}, t("correction.save"));
 
   function update() {
-    const isChanged = Object.entries(inputs).some(([name, { value }]) => value !== saved[name]);
-    for (const each of [inputs.first, inputs.last]) each.setCustomValidity(each.value.trim() && wholeNumber(each.value) === null ? t("correction.frame") : "");
-    save.disabled = !isChanged;
-    state.textContent = isChanged ? t("correction.unsaved") : Object.values(saved).some(Boolean) ? t("correction.saved") : "";
+    for (const input of [inputs.first, inputs.last]) {
+      const isValid = input.value.trim() === "" || parseWholeNumber(input.value) !== null;
+      input.setCustomValidity(isValid ? "" : t("correction.frame"));
+    }
+    const isChanged = Object.entries(inputs).some(([name, input]) => input.value !== savedTexts[name]);
+    const hasSavedCorrection = Object.values(savedTexts).some((text) => text !== "");
+    saveButton.disabled = !isChanged;
+    if (isChanged) status.textContent = t("correction.unsaved");
+    else status.textContent = hasSavedCorrection ? t("correction.saved") : "";
   }
 
-  async function onsubmit(event) {
+  async function save(event) {
     event.preventDefault();
-    const [sent, last] = [{ ...draft }, wholeNumber(inputs.last.value)];
-    const correction = { instruction: inputs.instruction.value, start: wholeNumber(inputs.first.value), stop: last === null ? null : last + 1 };
-    document.activeElement.blur(); // the keys are the viewer's again
+    const sentDraft = { ...draft };
+    const correction = toCorrection(inputs);
+    document.activeElement.blur(); // so that the viewer's keyboard shortcuts work again
     try {
-      saved = asTyped(await change(`${route}/correction`, "PUT", correction));
+      savedTexts = toFieldTexts(await sendChange(`${episodeRoute}/correction`, "PUT", correction));
     } catch (error) {
-      return complain(error, t("correction.failed", { episode: title }));
+      showError(error, t("correction.failed", { episode: title }));
+      return;
     }
-    for (const name of Object.keys(sent).filter((each) => draft[each] === sent[each])) {
+    for (const [name, sentText] of Object.entries(sentDraft)) {
+      const wasEditedMeanwhile = draft[name] !== sentText;
+      if (wasEditedMeanwhile) continue;
       delete draft[name];
-      inputs[name].value = saved[name];
+      inputs[name].value = savedTexts[name];
     }
     update();
   }
 
-  function here(name) {
-    const onclick = () => {
-      inputs[name].value = draft[name] = String(frameShown());
+  // The field "first" or "last", with a button that fills in the frame on the screen.
+  function frameField(name) {
+    function useVisibleFrame() {
+      draft[name] = String(visibleFrame());
+      inputs[name].value = draft[name];
       update();
-    };
-    return h("div.row", {}, field(t(`correction.${name}`), inputs[name]), h("button", { type: "button", onclick }, t(`correction.${name}.here`)));
+    }
+    return h("div.row", {},
+      field(t(`correction.${name}`), inputs[name]),
+      h("button", { type: "button", onclick: useVisibleFrame }, t(`correction.${name}.here`)),
+    );
   }
 
   update();
-  const form = h("form.row.correction", { onsubmit }, field(t("correction.instruction"), inputs.instruction), here("first"), here("last"), save);
-  return card([t("correction"), state], form, h("p.faint", {}, t("correction.help")));
+  const form = h("form.row.correction", { onsubmit: save },
+    field(t("correction.instruction"), inputs.instruction),
+    frameField("first"),
+    frameField("last"),
+    saveButton,
+  );
+  return card([t("correction"), status], form, h("p.faint", {}, t("correction.help")));
 }

@@ -1,42 +1,54 @@
-// The buttons that mark an episode. Each sets its mark, however often it is pressed, and the last takes any away.
-import { complain } from "./actions.js";
-import { change, path } from "./api.js";
+// The buttons with which a reviewer marks an episode as approved, rejected or held out, or clears its mark.
+// They do not toggle: pressing one twice leaves its mark set.
+import { apiRoute, sendChange } from "./api.js";
 import { h } from "./dom.js";
+import { showError } from "./errors.js";
+import { episodeTitle } from "./format.js";
 import { t } from "./language.js";
 
-export const KINDS = ["approved", "rejected", "held_out"];
+export const MARKS = ["approved", "rejected", "held_out"];
 
-export const setMarks = (name, id, episodes, mark, only_unmarked = false) =>
-  change(path("stores", name, id, "marks"), "PUT", { episodes, mark, only_unmarked });
+// Give the episodes with these numbers a mark, or none for null. The answer is the store's new description.
+export function saveMarks(storeName, versionId, numbers, mark, { onlyUnmarked = false } = {}) {
+  const body = { episodes: numbers, mark, only_unmarked: onlyUnmarked };
+  return sendChange(apiRoute("stores", storeName, versionId, "marks"), "PUT", body);
+}
 
-// The element's `press(kind)` does what a click does, and `show(mark)` takes one that was made elsewhere.
-export function markButtons(name, id, number, mark, onchange) {
-  const label = t("episode.title", { number: String(number) });
-  const buttons = KINDS.map((kind) => h(`button.${kind}`, { onclick: () => press(kind) }, t(`mark.do.${kind}`)));
-  const clear = h("button", { onclick: () => press(null) }, t("mark.do.clear"));
-  const element = h("div.marks", { role: "group", "aria-label": label }, buttons, clear);
-  let unanswered = 0;
+// One episode's buttons. A button shows as pressed only when the server has saved its mark, and then the optional
+// `onSaved(store)` is called. The element has two methods: `press(mark)` does what a click does, and `show(mark)`
+// displays a mark that was set elsewhere.
+export function markButtons(storeName, versionId, number, initialMark, onSaved) {
+  const title = episodeTitle(number);
+  const buttons = MARKS.map((mark) => h(`button.${mark}`, { onclick: () => press(mark) }, t(`mark.do.${mark}`)));
+  const clearButton = h("button", { onclick: () => press(null) }, t("mark.do.clear"));
+  const element = h("div.marks", { role: "group", "aria-label": title }, buttons, clearButton);
+  let savedMark = initialMark;
+  let pendingRequests = 0;
 
-  function show(saved) {
-    mark = saved;
-    buttons.forEach((button, place) => button.setAttribute("aria-pressed", KINDS[place] === mark));
-    element.setAttribute("aria-busy", unanswered > 0);
+  function draw() {
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", MARKS[index] === savedMark));
+    element.setAttribute("aria-busy", pendingRequests > 0);
   }
 
-  async function press(kind) {
-    unanswered += 1;
-    show(mark);
+  function show(mark) {
+    savedMark = mark;
+    draw();
+  }
+
+  async function press(mark) {
+    pendingRequests += 1;
+    draw();
     try {
-      const store = await setMarks(name, id, [number], kind);
-      mark = kind;
-      onchange?.(store);
+      const store = await saveMarks(storeName, versionId, [number], mark);
+      savedMark = mark;
+      onSaved?.(store);
     } catch (error) {
-      complain(error, t("mark.failed", { episode: label }));
+      showError(error, t("mark.failed", { episode: title }));
     }
-    unanswered -= 1;
-    show(mark);
+    pendingRequests -= 1;
+    draw();
   }
 
-  show(mark);
+  draw();
   return Object.assign(element, { press, show });
 }

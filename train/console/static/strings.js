@@ -1,4 +1,4 @@
-// Every string of the page: [English, Chinese].
+// Every string that the page shows, as key: [English, Chinese]. `t` in language.js looks one up and fills its {blanks}.
 export const STRINGS = {
   "other_language": ["中文", "English"],
   "nav.datasets": ["Datasets", "数据集"],
