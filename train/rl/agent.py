@@ -123,7 +123,8 @@ def make_model(
 ) -> nn.Module:
     """An untrained model of the class MODULE:CLASS, or the default model. Only the default model uses `noise`."""
     if class_name:
-        return find_class(class_name, nn.Module)(observation_space, action_space)
+        model_class: type[nn.Module] = find_class(class_name, nn.Module)
+        return model_class(observation_space, action_space)
     return ActorCritic(observation_space, action_space, noise)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from roboshard.cli.progress import Progress
 from roboshard.config import settings
 from roboshard.errors import ConfigError, RoboshardError
-from roboshard.pipeline import build
+from roboshard.pipeline import Built, build
 from roboshard.store import LATEST, Store, check_tag, load_version, split_reference
 from roboshard.store.marks import Marks
 from roboshard.store.version import Version
@@ -77,9 +77,10 @@ def collect(policy: Controller, checkpoint: Checkpoint, reference: str, options:
             build_options = manifest.shape() | {"stats_from": template}
             build_options.pop("depth", None)  # rollouts have no depth maps
         try:
-            return build(folder, store.storage.location, tag=tag, **build_options).ref
+            built: Built = build(folder, store.storage.location, tag=tag, **build_options)
         except RoboshardError as error:
             raise RoboshardError(f"{error}\nThe rollouts were not stored. The same seed plays them again.") from None
+    return built.ref
 
 
 def _training_reference(policy: Controller, checkpoint: Checkpoint) -> str:

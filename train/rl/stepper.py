@@ -77,7 +77,7 @@ class Stepper:
         if isinstance(space, spaces.Box):
             return actions.clip(space.low, space.high).astype(space.dtype)
         if isinstance(space, spaces.Discrete):
-            return actions + space.start
+            return actions + int(space.start)
         return actions
 
     def _last_observations(self, ended: Mask, info: Mapping[str, Any]) -> Any:
