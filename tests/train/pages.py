@@ -1,4 +1,4 @@
-"""Finding things on the console's page, and a connection to it that is slow."""
+"""Helpers for the console's browser tests: finding controls, and delaying the server's responses."""
 
 import re
 
@@ -10,26 +10,28 @@ def button(scope, name):
 
 
 def expect_mark(scope, name):
-    """That this is the one mark, or for None that there is none, once the server has answered."""
+    """Wait until the server has answered, and check that only the mark button `name` is pressed, or none for None."""
     expect(scope.locator(".marks[aria-busy=true]")).to_have_count(0)
     expect(scope.locator("[aria-pressed=true]")).to_have_text([name] if name else [])
 
 
-class Held:
-    """The replies to the requests that match stay on their way until they are released."""
+class DelayedResponses:
+    """Requests whose URL matches `pattern` reach the server, but the page gets no response until `release()`."""
 
     def __init__(self, page, pattern):
-        self._page, self._replies, self._is_open = page, [], False
+        self._page = page
+        self._replies = []
+        self._is_released = False
         page.route(re.compile(pattern), self._hold)
 
     def _hold(self, route):
-        if self._is_open:
+        if self._is_released:
             route.fallback()
         else:
             self._replies.append((route, route.fetch()))
 
     def wait(self):
-        """Until the server has answered one."""
+        """Wait until the server has answered one of the requests."""
         for _ in range(1000):
             if self._replies:
                 return
@@ -37,7 +39,7 @@ class Held:
         raise AssertionError("no such request was made")
 
     def release(self):
-        self._is_open = True
+        self._is_released = True
         while self._replies:
             route, response = self._replies.pop(0)
             route.fulfill(response=response)

@@ -114,10 +114,11 @@ def tabletop(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["act", "flow"])
 def test_fine_tuning_starts_from_the_policy_and_gives_one(run, tabletop, tmp_path, policy):
-    first, folder = fit(tabletop, tmp_path / "first", policy=policy, **TINY).run, tmp_path / "tuned"
+    first = fit(tabletop, tmp_path / "first", policy=policy, **TINY).run
+    folder = tmp_path / "tuned"
     flags = ("--num-envs", 2, "--rollout-steps", 4, "--epochs", 1, "--output", folder)
     assert run("ppo", "--init", first, "--steps", 8, "--lr", 0, *flags)[0] == 0
-    assert metrics(folder, "kl")[0][0] < 1e-9  # an action is as likely when it is judged as when it was taken
+    assert metrics(folder, "kl")[0][0] < 1e-9  # an action is as likely in the update as it was in the rollout
     assert json.loads((folder / "config.json").read_text())["refs"] == [tabletop.ref]
     observation, _ = make_env(ENV_ID).reset(seed=0)
     before = load_policy(first).chunk(observation)
@@ -133,13 +134,15 @@ def test_collected_rollouts_are_what_happened_and_can_be_trained_on(run, tableto
     Marks({Identity(9, 1, 2): "rejected"}).save(load_version(store).storage)
     status, out, _ = run("collect", policy, store, "--episodes", 2, "--seed", 50, "--action-steps", 16)
     old, new = load_version(tabletop), load_version(out.strip())
-    assert (status, new.id, new.episodes["number"].tolist()) == (0, load_version(store).id, [*range(6), 10, 11])
+    assert status == 0
+    assert new.id == load_version(store).id
+    assert new.episodes["number"].tolist() == [*range(6), 10, 11]  # 9 is taken by the mark
     assert (new.manifest.action, new.manifest.shards[:2]) == (old.manifest.action, old.manifest.shards)
-    data, env = read_all(store, episodes=11, gamma=1), make_env(ENV_ID)
+    data = read_all(store, episodes=11, gamma=1)
+    env = make_env(ENV_ID)
     observation, _ = env.reset(seed=51)
-    for image, state, action, reward, done in zip(
-        *map(data.get, ("image", "raw_state", "raw_action", "reward", "done")), strict=True
-    ):
+    columns = [data[key] for key in ("image", "raw_state", "raw_action", "reward", "done")]
+    for image, state, action, reward, done in zip(*columns, strict=True):
         assert (state == observation["state"]).all()
         assert abs(image[1].transpose(1, 2, 0) - np.int16(observation["images"]["wrist"])).mean() < 3
         observation, earned, terminated, truncated, _ = env.step(action)

@@ -1,4 +1,4 @@
-"""The console's server: who may ask, what it reads, and runs that it did not see end."""
+"""The console's server: access checks, which files it reads, builds from marks, and starting and stopping runs."""
 
 import json
 import shutil
@@ -28,8 +28,14 @@ def console(home):
         yield console
 
 
-def until(console, run, *states):
-    return wait_until(lambda: (found := console.get(f"runs/{run}"))["state"] in states and found, 120)
+def wait_for_state(console, name, *states):
+    """Wait until the run is in one of these states, and return its description."""
+
+    def run_if_in_state():
+        run = console.get(f"runs/{name}")
+        return run if run["state"] in states else None
+
+    return wait_until(run_if_in_state, 120)
 
 
 def test_every_call_needs_the_token_and_our_host_and_origin(console, arm):
@@ -82,7 +88,9 @@ def test_nothing_outside_the_two_folders_is_read(console, home, arm):
 def test_a_wrong_form_starts_nothing(console, home, arm, change, words):
     before = list(home.glob("runs/*"))
     status, answer = console.ask("POST", "runs", {"store": "arm", "version": arm.id} | change)
-    assert (status, words in str(answer), list(home.glob("runs/*"))) == (400, True, before)
+    assert status == 400
+    assert words in str(answer)
+    assert list(home.glob("runs/*")) == before
 
 
 def test_episodes_are_paged_and_filtered(console, arm):
@@ -107,19 +115,19 @@ def test_a_held_out_episode_never_reaches_training(console, home, recording, run
         with pytest.raises(ConfigError, match="Episodes 2 are marked as held out"):
             build(source, target, val_ratio=0)
     console.send("POST", f"{route}/build", {"unmarked": True})
-    built = wait_until(
-        lambda: (found := console.get("stores/guarded")["build"])["state"] in ("built", "failed") and found
-    )
+    wait_until(lambda: console.get("stores/guarded")["build"]["state"] in ("built", "failed"))
+    built = console.get("stores/guarded")["build"]
     assert load_version(f"{store}@{built['id']}").episodes["split"].tolist() == [1, 0, 1, 0]
     found = json.loads(run("diff", first, f"{store}@curated", "--json")[1])
-    assert (found["changed"], {"codec", "extra", "resize", "chunk"} & found["recipe"].keys()) == ({"split": [2]}, set())
+    assert found["changed"] == {"split": [2]}
+    assert found["recipe"].keys().isdisjoint({"codec", "extra", "resize", "chunk"})
     flip_byte(store / "marks.json", -30)
     assert "marks.json does not match" in run("verify", store)[2]
     assert ["error" in each for each in console.get("stores")["stores"]] == [False, True]
 
 
 @pytest.mark.slow
-def test_a_build_takes_what_is_left_of_a_correction_and_is_told_of_after_a_mark_meanwhile(console, home, recording):
+def test_a_build_takes_what_is_left_of_a_correction_and_is_reported_despite_a_mark_meanwhile(console, home, recording):
     whole = build(recording, home / "stores/cut", val_ratio=0)
     cut = build(recording, whole.store, val_ratio=0, edits=[{"episode": 1, "start": 3, "stop": 10}])
     console.send("PUT", f"stores/cut/{whole.id}/episodes/1/correction", {"start": 1, "stop": 8})
@@ -139,11 +147,11 @@ def test_a_run_outlives_its_console_and_a_crash_is_explained(console, home, arm)
     assert console.ask("POST", f"runs/{name}/resume")[1]["code"] == "running"
     (trainer,) = psutil.Process(json.loads((home / "runs" / name / "launch.json").read_text())["pid"]).children()
     trainer.kill()
-    assert until(console, name, "crashed")["cause"] == "killed"
+    assert wait_for_state(console, name, "crashed")["cause"] == "killed"
 
     assert console.send("POST", f"runs/{name}/resume")["state"] == "starting"
     console.send("POST", f"runs/{name}/stop")
-    assert until(console, name, "stopped", "crashed")["state"] == "stopped"
+    assert wait_for_state(console, name, "stopped", "crashed")["state"] == "stopped"
 
     console.send("POST", f"runs/{name}/resume")
     status = home / "runs" / name / "status.json"
@@ -151,11 +159,12 @@ def test_a_run_outlives_its_console_and_a_crash_is_explained(console, home, arm)
     psutil.Process(json.loads(status.read_text())["pid"]).suspend()
     assert console.send("POST", f"runs/{name}/stop")["state"] == "stopping"
     console.send("POST", f"runs/{name}/kill")
-    assert until(console, name, "stopped", "crashed")["state"] == "stopped"
+    assert wait_for_state(console, name, "stopped", "crashed")["state"] == "stopped"
 
 
 def test_a_terminals_run_resumes_on_its_own_gpus_or_not_at_all(console, home, arm):
-    (folder := home / "runs/theirs").mkdir(parents=True)
+    folder = home / "runs/theirs"
+    folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps({"format": 1, "refs": [], "settings": {"gpus": "1,2"}}))
     console.set_driver(consoles.BROKEN_DRIVER)
     assert "mismatch" in console.ask("POST", "runs/theirs/resume")[1]["detail"]
@@ -168,4 +177,4 @@ def test_a_terminals_run_resumes_on_its_own_gpus_or_not_at_all(console, home, ar
 def test_a_run_that_cannot_start_shows_the_trainers_error(console, arm):
     console.set_driver(consoles.TWO_GPUS)
     name = console.send("POST", "runs", {"store": "arm", "version": arm.id, "gpus": ["GPU-bbbb"], **TINY})["name"]
-    assert until(console, name, "crashed")["error"].startswith("--gpus is all, and torch finds 0 GPUs")
+    assert wait_for_state(console, name, "crashed")["error"].startswith("--gpus is all, and torch finds 0 GPUs")

@@ -23,7 +23,7 @@ HTML = '<img src=x onerror="document.title=1"><b>stack</b>'
 
 
 def row_on_screen(page):
-    """Which row the second camera shows, and which the first value of the action names, at one instant."""
+    """The row number that is drawn in the second camera's picture, checked against the action shown with it."""
     source, action = page.evaluate(
         "[document.querySelectorAll('canvas')[1].toDataURL(),"
         " document.querySelectorAll('.legend')[1].querySelector('b').textContent]"
@@ -44,7 +44,8 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     expect(page.locator("pre")).to_contain_text("roboshard build")
     expect(button(page, "Start training")).to_be_disabled()
 
-    recording, store = Recording(tmp_path / "source", (9, 40, 3, 12, 8)), tmp_path / "stores/my arm #1"
+    recording = Recording(tmp_path / "source", (9, 40, 3, 12, 8))
+    store = tmp_path / "stores/my arm #1"
     edit_table(recording.root / "meta/tasks.parquet", lambda tasks: tasks[2].update(task=HTML))
     recording.instructions = [HTML if "stack" in text else text for text in recording.instructions]
     first = build(recording, store, val_ratio=0, instruction="task")
@@ -61,7 +62,8 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     seen = [row_on_screen(page)]
     while seen[-1] < 48:
         seen.append(row_on_screen(page))
-    assert (seen == sorted(seen), len(set(seen)) > 3) == (True, True)
+    assert seen == sorted(seen)
+    assert len(set(seen)) > 3
     expect(page.locator(".instruction")).to_have_text(HTML)
     assert page.locator("main img, .instruction b").count() == 0
     page.get_by_label("Frame", exact=True).fill("3")
@@ -107,7 +109,8 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     expect(page.locator("h1 .badge")).to_have_text("stopped")
     (run,) = (tmp_path / "runs").iterdir()
     stopped = json.loads((run / "status.json").read_text())["step"]
-    assert (run.name, first.id in (run / "config.json").read_text()) == ("x-rm-1", False)
+    assert run.name == "x-rm-1"
+    assert first.id not in (run / "config.json").read_text()
 
     button(page, "Resume").click()
     expect(page.locator(".log")).to_contain_text(re.compile(rf"from step {stopped}\nstep"))
@@ -115,7 +118,8 @@ def test_from_an_empty_console_to_a_resumed_run(page, console, tmp_path):
     expect(page.locator(".scroll tbody tr")).to_have_count(2)
     expect(page.locator("h1 .badge")).to_have_text("stopped")
     steps = [step for (step,) in metrics(run, "step")]
-    assert (steps == list(range(2, steps[-1] + 1, 2)), steps[-1] > stopped) == (True, True)
+    assert steps == list(range(2, steps[-1] + 1, 2))
+    assert steps[-1] > stopped
 
     page.get_by_role("link", name="New run").click()
     page.get_by_role("combobox", name="Run").select_option("x-rm-1")
@@ -159,6 +163,10 @@ def test_every_string_is_in_both_languages_with_the_same_blanks():
     table = json.loads(re.search(r"= (\{.*),\n\};", (static / "strings.js").read_text(), re.DOTALL)[1] + "}")
     for english, chinese in table.values():
         assert sorted(re.findall(r"\{\w+\}", english)) == sorted(re.findall(r"\{\w+\}", chinese))
-    used = {key for path in static.glob("*.js") for key in re.findall(r'\bt\("([^"]+)"', path.read_text())}
-    codes = (re.findall(r'ApiError\(\d+, "(\w+)"', path.read_text()) for path in static.parent.glob("*.py"))
-    assert (used | {f"error.{code}" for found in codes for code in found}) - table.keys() == set()
+    used = set()
+    for path in static.glob("*.js"):
+        used.update(re.findall(r'(?:\bt\(|\bheading: )"([^"]+)"', path.read_text()))
+    for path in static.parent.glob("*.py"):
+        used.update(f"error.{code}" for code in re.findall(r'ApiError\(\d+, "(\w+)"', path.read_text()))
+    assert {"start", "error.token"} <= used, "the patterns no longer find the keys"
+    assert used - table.keys() == set()

@@ -9,7 +9,7 @@ from roboshard.store import load_version
 from roboshard.store.marks import Correction, Marks
 from testkit.recordings import Recording
 from testkit.support import ROOT, build, flip_byte, read_all, shard_paths, wait_until
-from tests.train.pages import Held, button, expect_mark
+from tests.train.pages import DelayedResponses, button, expect_mark
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def row(page, number):
     return page.get_by_role("group", name=f"Episode {number}", exact=True)
 
 
-def built(page, version):
+def build_from_marks(page, version):
     button(page, "Build a version").click()
     expect(page.get_by_text("is built.")).to_be_visible()
     return load_version(f"{version.storage.location}@curated")
@@ -53,7 +53,7 @@ def test_a_double_click_marks_once_and_approves_no_unseen_page(page, visit, vers
     expect_mark(row(page, 24), "Approve")
     assert marks(version) == dict.fromkeys(range(25), "approved") | {1: "rejected"}
 
-    button(page, "Next").click()  # the filter has lost 25 episodes, and none is skipped for that
+    button(page, "Next").click()  # 25 episodes have left the filtered list, and still none is skipped
     expect(page.locator("tbody a").first).to_have_text("Episode 25")
     Marks.beside(version).marking(version, [25], "held_out").save(version.storage)
     expect_mark(row(page, 25), "Hold out")  # someone else's mark moves no row
@@ -73,7 +73,8 @@ def test_keys_mark_the_episode_on_the_screen_on_a_slow_connection_and_a_failure_
     Marks().marking(version, [1], "approved").save(version.storage)
     visit(version.id, 0, "unmarked")
     expect(page.locator("h1")).to_contain_text("Episode 0")
-    saving, loading = Held(page, "/marks$"), Held(page, "episodes/2/steps")
+    saving = DelayedResponses(page, "/marks$")
+    loading = DelayedResponses(page, "episodes/2/steps")
     page.keyboard.type("aan")
     saving.wait()
     saving.release()
@@ -98,7 +99,7 @@ def test_keys_mark_the_episode_on_the_screen_on_a_slow_connection_and_a_failure_
 def test_a_poll_that_was_overtaken_does_not_take_a_mark_back(page, visit):
     visit()
     expect(row(page, 0)).to_be_visible()
-    polls = Held(page, "api/stores/arm$")
+    polls = DelayedResponses(page, "api/stores/arm$")
     polls.wait()
     button(row(page, 0), "Approve").click()
     expect(page.locator(".tile.approved b")).to_have_text("1")
@@ -114,14 +115,14 @@ def test_a_hold_out_is_undone_where_the_store_opens_and_missed_where_a_version_l
     for number in (2, 3, 8):
         button(row(page, number), "Hold out").click()
     page.get_by_label("Take unmarked").check()
-    first = built(page, version)
+    first = build_from_marks(page, version)
     page.reload()
     for number in (2, 3, 8):
         button(row(page, number), "Clear").click()
     button(row(page, 5), "Reject").click()
-    expect(page.get_by_text("is built.")).to_be_hidden()  # from other marks
+    expect(page.get_by_text("is built.")).to_be_hidden()  # that build was made from other marks
     page.get_by_label("Take unmarked").check()
-    second = built(page, version)
+    second = build_from_marks(page, version)
     assert (first.numbers("val").tolist(), second.numbers("val").tolist()) == ([2, 3, 8], [])
 
     page.get_by_text("Compare two versions").click()
@@ -157,11 +158,11 @@ def test_a_correction_outlasts_the_language_and_the_next_build_applies_it(page, 
     page.get_by_label("Last to keep").fill("6")
     button(page, "Save").click()
     expect(page.get_by_role("status")).to_have_text("Saved")
-    assert marks(version) == {}  # typing is no key of the viewer's
+    assert marks(version) == {}  # letters that are typed into a field are not the viewer's shortcuts
     page.keyboard.press("a")
     page.get_by_role("link", name="arm").click()
     expect(page.locator("tbody tr").first).to_contain_text(f"{text}corrected")
-    curated = built(page, version)
+    curated = build_from_marks(page, version)
     samples = read_all(curated)
     assert (samples["raw_action"][:, 0].tolist(), set(samples["instruction"])) == ([2, 3, 4, 5, 6], {text})
     assert run("copy", curated, tmp_path / "copy")[0] == 0

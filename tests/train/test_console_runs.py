@@ -13,7 +13,7 @@ from roboshard.train.runs.folder import Run
 from roboshard.train.runs.records import Status
 from testkit import consoles
 from testkit.support import wait_until
-from tests.train.pages import Held, button
+from tests.train.pages import DelayedResponses, button
 from tests.train.runs import SMALL
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def earlier(arm, tmp_path):
 
 
 def sent_form(page):
-    """What the form would start."""
+    """Press the start button, and return the body of its request, which never reaches the server."""
     page.route("**/api/runs", lambda route: route.abort() if route.request.method == "POST" else route.fallback())
     page.may_fail = True
     with page.expect_request(lambda request: request.method == "POST") as sent:
@@ -62,7 +62,8 @@ def test_what_was_typed_outlasts_a_checkpoint_and_the_language_and_is_what_start
 
     page.get_by_role("combobox", name="Run").select_option("")
     form = sent_form(page)
-    assert (form["policy"], form["size"], form["version"], "resume" in form) == ("flow", "base", arm.id, False)
+    assert (form["policy"], form["size"], form["version"]) == ("flow", "base", arm.id)
+    assert "resume" not in form
     assert form["parameters"].items() >= (typed | {"seed": 5, "log_freq": 100}).items()
 
     page.unroute_all()
@@ -82,21 +83,29 @@ def test_what_was_typed_outlasts_a_checkpoint_and_the_language_and_is_what_start
 def test_a_double_click_resumes_once_and_stops_once_and_the_start_stays(page, console, earlier):
     change_settings(earlier, steps=10**6, save_freq=10**6)
     earlier.report(Status("stopped", step=4))
-    started, posted = console.get("runs/earlier")["started"], []
-    page.on("request", lambda request: request.method == "POST" and posted.append(request.url.rpartition("/")[2]))
+    started = console.get("runs/earlier")["started"]
+    posted = []
+
+    def record_post(request):
+        if request.method == "POST":
+            posted.append(request.url.rpartition("/")[2])
+
+    page.on("request", record_post)
     page.goto(f"{console.url}#/runs/earlier")
     button(page, "Resume").dblclick(delay=400)
     expect(page.locator(".log")).to_contain_text("from step 4\nstep")
     button(page, "Stop").dblclick(delay=400)
     expect(page.locator("h1 .badge")).to_have_text("stopped")
-    assert (posted, len(earlier.steps()), console.get("runs/earlier")["started"]) == (["resume", "stop"], 3, started)
+    assert posted == ["resume", "stop"]
+    assert len(earlier.steps()) == 3
+    assert console.get("runs/earlier")["started"] == started
 
 
 def test_it_asks_before_progress_is_lost_even_if_the_page_is_behind(page, console, earlier):
     with earlier.held():
         page.goto(f"{console.url}#/runs/earlier")
         expect(page.locator("h1 .badge")).to_have_text("running")
-        polls = Held(page, r"runs/earlier\?")
+        polls = DelayedResponses(page, r"runs/earlier\?")
         polls.wait()
         change_settings(earlier, save_checkpoint=False)
         button(page, "Stop").dblclick(delay=200)
@@ -134,7 +143,8 @@ def test_only_new_metrics_are_fetched_and_a_resume_starts_the_curve_again(page, 
         return [step for step, _ in reply.value.json()["curves"]["points"]["loss"]]
 
     page.goto(f"{console.url}#/runs/earlier")
-    ends, lines = page.locator(".axis.x").first.locator("span"), earlier.metrics.read_text().splitlines(keepends=True)
+    ends = page.locator(".axis.x").first.locator("span")
+    lines = earlier.metrics.read_text().splitlines(keepends=True)
     expect(ends).to_have_text(["1", "4"])
     earlier.metrics.write_text("".join(lines) + '{"step": 5, "loss": 0.5}\n{"step": 6, "lo')
     assert steps_in_next_answer() == [5]

@@ -24,15 +24,19 @@ from testkit.support import ROOT, command, metrics, wait_until
 class Doors(gymnasium.Env):
     """Door 5 is the best and door 2 the worst, but half are locked, and the observation does not say which."""
 
-    observation_space, action_space = spaces.Dict({"step": spaces.Discrete(4)}), spaces.Discrete(4, start=2)
+    observation_space = spaces.Dict({"step": spaces.Discrete(4)})
+    action_space = spaces.Discrete(4, start=2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._step, self._length = 0, self.np_random.integers(1, 4)
+        self._step = 0
+        self._length = self.np_random.integers(1, 4)
         return self._observe()
 
     def _observe(self):
-        self._open = self.np_random.permutation(np.int8([1, 1, 0, 0])) * (self._step < self._length)
+        self._open = self.np_random.permutation(np.int8([1, 1, 0, 0]))
+        if self._step >= self._length:  # the last observation allows no action
+            self._open[:] = 0
         return {"step": self._step}, {"action_mask": self._open, "walked": self._step, "name": "doors"}
 
     def step(self, action):
@@ -43,25 +47,29 @@ class Doors(gymnasium.Env):
 
 
 class Corridor(gymnasium.Env):
-    """The observation counts 0, 1, 2, 3. It ends at 3, or is cut there."""
+    """The observation counts 0, 1, 2, 3. At 3 the episode is truncated if `times_out`, and otherwise terminated."""
 
-    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Box(-1, 1, (2,))
+    observation_space = spaces.Box(0, 9, (1,))
+    action_space = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, cut):
-        self._cut, self._place = cut, np.zeros(1, np.float32)
+    def __init__(self, times_out):
+        self._times_out = times_out
+        self._position = np.zeros(1, np.float32)
 
     def reset(self, *, seed=None, options=None):
-        self._place[:] = 0
-        return self._place.copy(), {}
+        self._position[:] = 0
+        return self._position.copy(), {}
 
     def step(self, action):
         assert action in self.action_space
-        self._place += 1
-        over = bool(self._place[0] == 3)
-        return self._place.copy(), 1.0, over and not self._cut, over and self._cut, {}
+        self._position += 1
+        over = bool(self._position[0] == 3)
+        return self._position.copy(), 1.0, over and not self._times_out, over and self._times_out, {}
 
 
 class TenTimes(torch.nn.Module):
+    """A model whose value is ten times the observation."""
+
     def __init__(self):
         super().__init__()
         self.log_std = torch.nn.Parameter(torch.ones(2))
@@ -80,20 +88,23 @@ def test_a_masked_action_is_never_taken_and_the_best_open_one_is_learned(mode):
     assert 2500 <= report["step"] < 2504
     assert report["step"] / report["episodes"] == pytest.approx(2, abs=0.1)
     assert (report["info/walked"], report["info/walked_best"]) == (report["episode_length"], 3)
-    assert (report["episode_return_best"], "info/name" in report) == (15, False)
+    assert report["episode_return_best"] == 15
+    assert "info/name" not in report
     assert 0 < report["entropy"] < np.log(2)
     assert np.isfinite([report[key] for key in ("policy_loss", "value_loss", "kl")]).all()
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_a_time_limit_bootstraps_and_a_true_end_does_not(mode):
-    envs = SyncVectorEnv([lambda: Corridor(True), lambda: Corridor(False)], copy=False, autoreset_mode=mode)
+    envs = SyncVectorEnv(
+        [lambda: Corridor(times_out=True), lambda: Corridor(times_out=False)], copy=False, autoreset_mode=mode
+    )
     trainer = PPOTrainer(envs, TenTimes(), rollout_steps=20, gamma=0.5, lam=1)
     trainer.learn(12)
     buffer = trainer.buffer
-    held = buffer.real[: len(buffer), 0]
-    assert buffer.observations[: len(buffer)][held, 0, 0].tolist() == [0, 1, 2] * 2
-    assert buffer.returns[: len(buffer)][held].T.tolist() == [[5.5, 9, 16] * 2, [1.75, 1.5, 1] * 2]
+    real = buffer.real[: len(buffer), 0]
+    assert buffer.observations[: len(buffer)][real, 0, 0].tolist() == [0, 1, 2] * 2
+    assert buffer.returns[: len(buffer)][real].T.tolist() == [[5.5, 9, 16] * 2, [1.75, 1.5, 1] * 2]
 
 
 @pytest.mark.slow
@@ -115,7 +126,7 @@ def test_it_learns_continuous_actions():
 
 
 def test_noise_can_be_made_to_shrink():
-    trainer = PPOTrainer(SyncVectorEnv([lambda: Corridor(False)]), rollout_steps=3, final_noise=0.2, lr=0.1)
+    trainer = PPOTrainer(SyncVectorEnv([lambda: Corridor(times_out=False)]), rollout_steps=3, final_noise=0.2, lr=0.1)
     noises = {report["step"]: trainer.model.log_std.exp().tolist() for report in trainer.rollouts(8)}
     assert noises == {step: pytest.approx([1 - step / 10] * 2) for step in (3, 5, 7, 8)}
 
@@ -145,7 +156,7 @@ def test_every_keyword_of_the_trainer_reaches_its_setting():
     for number, field in enumerate(dataclasses.fields(PPOConfig), 1):
         # Each setting gets a value of its own, so that two swapped keywords would show.
         changed.setdefault(field.name, 100 + number if field.type is int else number / 101)
-    trainer = PPOTrainer(SyncVectorEnv([lambda: Corridor(False)]), **changed)
+    trainer = PPOTrainer(SyncVectorEnv([lambda: Corridor(times_out=False)]), **changed)
     assert dataclasses.asdict(trainer.config) == changed
 
 
@@ -180,7 +191,8 @@ def test_the_command_learns_resumes_and_is_scored(run, tmp_path):
     assert "is a PPO run" in run("train", "--resume", folder)[2]
     assert run("ppo", "--resume", folder, "--steps", 8192)[0] == 0
     rows = metrics(folder, "step", "episode_return", "episodes")
-    assert (rows[:8], [row[0] for row in rows]) == (first, list(range(256, 8193, 256)))
+    assert rows[:8] == first
+    assert [row[0] for row in rows] == list(range(256, 8193, 256))
     assert rows[8][2] >= rows[7][2] > 0
     assert json.loads(run("eval", folder, "--episodes", 5, "--json")[1])["mean_return"] > 100
     assert load_agent(f"{folder}@2048")(np.zeros(4)) in (0, 1)
@@ -190,7 +202,13 @@ def test_the_command_learns_resumes_and_is_scored(run, tmp_path):
 @pytest.mark.slow
 def test_a_run_shows_in_the_console_which_can_stop_and_resume_it(tmp_path):
     def reaches(state, step=0):
-        return wait_until(lambda: (run := console.get("runs/p"))["state"] == state and run["step"] > step and run)
+        """Wait until the run is in this state and past this step, and return its description."""
+
+        def run_if_there():
+            run = console.get("runs/p")
+            return run if run["state"] == state and run["step"] > step else None
+
+        return wait_until(run_if_there)
 
     arguments = command("ppo", "CartPole-v1", "--steps", 10**8, "--output", tmp_path / "runs/p")
     with consoles.serve(tmp_path / "stores", tmp_path / "runs") as console, subprocess.Popen(arguments) as process:
