@@ -1,9 +1,13 @@
-"""`roboshard bench`: how fast the loader is on a user's own disk or bucket, and what limits it."""
+"""`roboshard bench`: how fast the loader is on a user's own disk or bucket, and what limits it.
+
+It runs the loader for some seconds, and then reads the same shards from start to end for as long. That sequential read
+is the most that the storage can give, and the loader's speed is set against it and against its workers' CPU time.
+"""
 
 import argparse
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, repeat
@@ -14,7 +18,7 @@ import psutil
 from roboshard import cli
 from roboshard.cli.progress import format_bytes
 from roboshard.config import settings
-from roboshard.loaders.batching.delivery import OutputOptions
+from roboshard.loaders.flags import add_loader_flags
 from roboshard.loaders.io.readers import Readers, wants_direct_io
 from roboshard.loaders.io.reads import Bytes, Content, Read
 from roboshard.loaders.loader import ShardLoader
@@ -23,118 +27,160 @@ from roboshard.machine import cores
 from roboshard.store import load_version
 from roboshard.store.version import Version
 
-_BLOCK = 8 << 20  # bytes in one request of the sequential read
-_BLOCKS_AT_ONCE = 16
-_MOST_OF = 0.75  # the share of a resource from which it counts as the limit
+_BLOCK_BYTES = 8 << 20  # in one request of the sequential read
+_BLOCKS_IN_FLIGHT = 16
+_SATURATED = 0.75  # a resource counts as the limit when this fraction of it is used
+
+_FLAG_GROUPS = {
+    "what a batch holds": ("split", "cameras", "depth", "image_size", "layer", "chunk", "history"),
+    "how it is delivered": ("augment", "keys", "device"),
+    "the order of samples": ("shuffle", "order", "run_length", "lanes", "samples_per_epoch"),
+    "reading": ("num_workers", "read_ahead", "direct_io", "in_flight", "deadline", "cache_dir", "cache_limit"),
+}
 
 
 @dataclass(frozen=True)
-class _Loading:
-    """What the loader did, after its first batch."""
+class _LoaderMeasurement:
+    """What the loader did. All but the first figure are of the time after its first batch."""
 
-    first_batch: float  # seconds
+    first_batch_seconds: float
     seconds: float
-    stats: dict[str, Any]
+    stats: dict[str, Any]  # by how much each figure of `ShardLoader.stats` grew
     workers: int
-    busy_cores: float  # that the workers kept, on average
+    busy_cores: float  # the workers' CPU seconds for each second
 
 
-def _load(loader: ShardLoader, seconds: float) -> _Loading:
-    others = set(psutil.Process().children())
-    batches = chain.from_iterable(repeat(loader))
-    began = time.perf_counter()
-    next(batches)
-    workers = set(psutil.Process().children()) - others
+def _cpu_seconds(processes: set[psutil.Process]) -> float:
+    times = [process.cpu_times() for process in processes]
+    return sum(each.user + each.system for each in times)
 
-    def totals() -> dict[str, Any]:
-        cpu = sum(worker.cpu_times().user + worker.cpu_times().system for worker in workers)
-        return {**loader.stats(), "cpu": cpu, "clock": time.perf_counter()}
 
-    before = totals()
+def _measure_loader(loader: ShardLoader, seconds: float) -> _LoaderMeasurement:
+    earlier_children = set(psutil.Process().children())
+    batches = chain.from_iterable(repeat(loader))  # epoch after epoch
+    asked_at = time.perf_counter()
+    next(batches)  # which starts the workers
+    workers = set(psutil.Process().children()) - earlier_children
+
+    cpu_at_start = _cpu_seconds(workers)
+    stats_at_start: dict[str, Any] = dict(loader.stats())
+    start = time.perf_counter()
     for _ in batches:
-        if time.perf_counter() - before["clock"] >= seconds:
+        if time.perf_counter() - start >= seconds:
             break
-    change = {key: value - before[key] for key, value in totals().items()}
-    return _Loading(before["clock"] - began, change["clock"], change, len(workers), change["cpu"] / change["clock"])
+    cpu_seconds = _cpu_seconds(workers) - cpu_at_start
+    stats_at_end: dict[str, Any] = dict(loader.stats())
+    elapsed = time.perf_counter() - start
+
+    return _LoaderMeasurement(
+        first_batch_seconds=start - asked_at,
+        seconds=elapsed,
+        stats={key: value - stats_at_start[key] for key, value in stats_at_end.items()},
+        workers=len(workers),
+        busy_cores=cpu_seconds / elapsed,
+    )
 
 
-def _blocks(version: Version, layer: str | None) -> Iterator[Read]:
-    shards = (*(version.layer(layer).shards if layer else ()), *version.manifest.shards)
-    for shard in cycle(shards):
-        for start in range(0, shard.size, _BLOCK):
-            stop = min(start + _BLOCK, shard.size)
+def _sequential_blocks(version: Version, layer: str | None) -> Iterator[Read]:
+    """Requests that cover the shards from start to end, over and over."""
+    latent_shards = version.layer(layer).shards if layer else ()
+    for shard in cycle([*latent_shards, *version.manifest.shards]):
+        for start in range(0, shard.size, _BLOCK_BYTES):
+            stop = min(start + _BLOCK_BYTES, shard.size)
             yield Read(Content(version.storage, ()), shard.path, start, stop, in_place=False)
 
 
-def _read_through(version: Version, layer: str | None, options: ReadOptions, seconds: float) -> float:
-    """The bytes a second of reading the shards from start to end, with nothing checked or decoded."""
+def _measure_sequential_read(version: Version, layer: str | None, options: ReadOptions, seconds: float) -> float:
+    """The bytes per second of reading the shards in order, with nothing cached, checked or decoded."""
     readers = Readers([version], replace(options, cache_dir=None, cache_limit=None))
-    pending: deque[Future[Bytes]] = deque()
-    total, began = 0, time.perf_counter()
-    for read in _blocks(version, layer):
-        pending.append(readers.fetch(read, read.start, read.stop))
-        if len(pending) == _BLOCKS_AT_ONCE:
-            total += len(pending.popleft().result())
-        if time.perf_counter() - began >= seconds:
+    in_flight: deque[Future[Bytes]] = deque()
+    total_bytes = 0
+    start = time.perf_counter()
+    for read in _sequential_blocks(version, layer):
+        in_flight.append(readers.fetch(read, read.start, read.stop))
+        if len(in_flight) == _BLOCKS_IN_FLIGHT:
+            total_bytes += len(in_flight.popleft().result())
+        if time.perf_counter() - start >= seconds:
             break
-    total += sum(len(block.result()) for block in pending)
-    return total / (time.perf_counter() - began)
+    total_bytes += sum(len(block.result()) for block in in_flight)
+    return total_bytes / (time.perf_counter() - start)
 
 
-def _limit(loading: _Loading, share_of_sequential: float, order: str) -> str:
-    if loading.busy_cores >= _MOST_OF * cores():
-        return f"the processor: the workers kept {loading.busy_cores:.1f} of its {cores()} cores busy."
-    if loading.busy_cores >= _MOST_OF * loading.workers:
-        return f"the workers, which were busy while other cores were not. Raise --num-workers from {loading.workers}."
-    if share_of_sequential >= _MOST_OF:
+def _name_the_limit(measured: _LoaderMeasurement, fraction_of_sequential: float, order: str | None) -> str:
+    if measured.busy_cores >= _SATURATED * cores():
+        return f"the processor: the workers kept {measured.busy_cores:.1f} of its {cores()} cores busy."
+    if measured.busy_cores >= _SATURATED * measured.workers:
+        return f"the workers, which were busy while other cores were not. Raise --num-workers from {measured.workers}."
+    if fraction_of_sequential >= _SATURATED:
         return "the storage's bandwidth. Fewer cameras, a JPEG store or a cache would need less of it."
     advice = "Try a larger --read-ahead or --in-flight." if order == "interleaved" else "Try --order interleaved."
     return f"neither the workers nor the bandwidth, so most likely the rate or latency of requests. {advice}"
 
 
-def _describe(loading: _Loading, sequential: float, through: str, order: str) -> Sequence[tuple[str, str]]:
-    stats, seconds = loading.stats, loading.seconds
+def _print_results(
+    measured: _LoaderMeasurement, sequential_speed: float, used_page_cache: bool, order: str | None
+) -> None:
+    stats = measured.stats
+    seconds = measured.seconds
     speed = stats["bytes"] / seconds
-    share = speed / sequential
-    per_thousand = 1000 * stats["requests"] / stats["samples"]
-    return (
-        ("first batch", f"after {loading.first_batch:.2f} s; the rest is of the {seconds:.1f} s that followed"),
-        ("samples", f"{stats['samples']:,}, {stats['samples'] / seconds:,.0f} a second"),
-        ("bytes", f"{format_bytes(stats['bytes'])}, {format_bytes(speed)} a second"),
-        ("requests", f"{stats['requests']:,}, {per_thousand:,.0f} for 1,000 samples"),
-        ("retries", f"{stats['retries']:,}"),
-        ("cache hits", f"{stats['cache_hits']:,}"),
-        ("waited", f"{stats['wait_seconds']:.1f} s"),
-        ("sequential", f"{format_bytes(sequential)} a second{through}; the loader read {share:.0%} of that"),
-        ("limit", _limit(loading, share, order)),
-    )
+    fraction = speed / sequential_speed
+    requests_per_thousand = 1000 * stats["requests"] / stats["samples"]
+    caveat = ", through the page cache" if used_page_cache else ""
+    lines = {
+        "first batch": f"after {measured.first_batch_seconds:.2f} s; the rest is of the {seconds:.1f} s that followed",
+        "samples": f"{stats['samples']:,}, {stats['samples'] / seconds:,.0f} a second",
+        "bytes": f"{format_bytes(stats['bytes'])}, {format_bytes(speed)} a second",
+        "requests": f"{stats['requests']:,}, {requests_per_thousand:,.0f} for 1,000 samples",
+        "retries": f"{stats['retries']:,}",
+        "cache hits": f"{stats['cache_hits']:,}",
+        "waited": f"{stats['wait_seconds']:.1f} s",
+        "sequential": f"{format_bytes(sequential_speed)} a second{caveat}; the loader read {fraction:.0%} of that",
+        "limit": _name_the_limit(measured, fraction, order),
+    }
+    for label, text in lines.items():
+        cli.show(f"{label:<13}{text}")
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="REF", help="STORE or STORE@ID")
-    parser.add_argument("--batch-size", default=64, metavar="64", help="samples in a batch")
-    parser.add_argument("--seconds", default=10, metavar="10", help="for the loader, and again for the sequential read")
-    for group in (OrderOptions, ReadOptions, ViewOptions, OutputOptions):
-        cli.add_flags(parser, group)
+    cli.add_ref_argument(parser, "The version to read")
+    parser.add_argument("--batch-size", default=64, metavar="N", help="The samples in a batch.")
+    parser.add_argument("--seconds", default=10, metavar="N", help="How long each of the two measurements runs.")
+    for title, names in _FLAG_GROUPS.items():
+        add_loader_flags(parser.add_argument_group(title), names)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     options = {key: value for key, value in vars(arguments).items() if value is not None}
     seconds = settings.real(0.01, 3600)("--seconds", options.pop("seconds"))
-    ordering = settings.parse(OrderOptions, options, settings.flag)
-    view = settings.parse(ViewOptions, options, settings.flag)
-    reading = settings.parse(ReadOptions, options, settings.flag)
+    # The loader parses these too, but its errors would name Python arguments and not flags.
+    order_options = settings.parse(OrderOptions, options, settings.flag)
+    view_options = settings.parse(ViewOptions, options, settings.flag)
+    read_options = settings.parse(ReadOptions, options, settings.flag)
     version = load_version(options.pop("ref"))
-    direct = wants_direct_io([version], reading)
-    options |= {"direct_io": direct, "framework": "torch" if "device" in options else "numpy", "world_size": 1}
 
+    direct_io = wants_direct_io([version], read_options)  # decided once, so that both measurements read alike
+    options["direct_io"] = direct_io
+    options["framework"] = "torch" if "device" in options else "numpy"
+    options["world_size"] = 1
     with ShardLoader(str(version), **options) as loader:
-        loading = _load(loader, seconds)
-    sequential = _read_through(version, view.layer, replace(reading, direct_io=direct), seconds)
+        measured = _measure_loader(loader, seconds)
+    read_options = replace(read_options, direct_io=direct_io)
+    sequential_speed = _measure_sequential_read(version, view_options.layer, read_options, seconds)
 
-    through = ", through the page cache" if version.storage.is_local and not direct else ""
-    for label, text in _describe(loading, sequential, through, ordering.order or "global"):
-        cli.show(f"{label:<13}{text}")
+    used_page_cache = version.storage.is_local and not direct_io
+    _print_results(measured, sequential_speed, used_page_cache, order_options.order)
 
 
-BENCH = cli.Command("Measure the loader on a version, beside a sequential read of its shards.", _declare, _run)
+BENCH = cli.Command(
+    usage="REF [FLAG...]",
+    description="""
+        Measure how fast the loader reads a version, compare that with a plain sequential read of its shards, and say
+        what limits the loader.
+    """,
+    examples=[
+        cli.Example("Measure a disk, bypassing the page cache.", "stores/arm --direct-io true"),
+        cli.Example("Measure a bucket, with augmentation.", "s3://lab/arm --order interleaved --augment"),
+    ],
+    declare=_declare,
+    run=_run,
+)

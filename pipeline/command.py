@@ -1,10 +1,12 @@
-"""`roboshard build`, and the same command as a Ray job."""
+"""`roboshard build`, and the same command as a Ray job for the scripts in jobs/.
+
+This module only turns the command line into keyword arguments and prints the outcome. The work is in build.py.
+"""
 
 import argparse
 import json
 import os
-import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 from roboshard import cli
@@ -13,19 +15,40 @@ from roboshard.errors import RoboshardError
 from roboshard.pipeline.build import build
 from roboshard.pipeline.from_config import build_datasets
 from roboshard.pipeline.outcome import Built, Estimate
-from roboshard.pipeline.recipe import Recipe
+from roboshard.pipeline.recipe_flags import add_recipe_flags
 from roboshard.yaml_file import read_yaml
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "places", metavar="SOURCE... STORE", nargs="*", help="datasets' folders or URLs, and then the one to write to"
+        "locations",
+        metavar="SOURCE... STORE",
+        nargs="*",
+        help="The folders or URLs of one or more datasets, and last that of the store to write to.",
     )
-    cli.add_flags(parser, Recipe)
     parser.add_argument(
-        "--config", metavar="FILE.yaml", help="a recipe, which flags override, or a training configuration"
+        "--config",
+        metavar="FILE.yaml",
+        help="A file with any of these flags as keys, and `source` and `store`. Flags override it. "
+        "It can also be a training configuration, each of whose datasets is then built.",
     )
-    parser.add_argument("--json", action="store_true", help="print progress and the outcome as lines of JSON")
+    parser.add_argument("--json", action="store_true", help="Print the progress and the outcome as lines of JSON.")
+    add_recipe_flags(parser)
+
+
+def _options(arguments: argparse.Namespace, has_default_store: bool = False) -> dict[str, Any]:
+    """The flags by name, with the positional arguments divided into `source` and `store`."""
+    options = dict(vars(arguments))
+    locations = options.pop("locations")
+    if len(locations) > 1:
+        return options | {"source": locations[:-1], "store": locations[-1]}
+
+    # A single location is the source, unless the store is the only thing that is still missing.
+    if locations and options["config"] and not has_default_store:
+        in_file = read_yaml(options["config"])
+        if in_file.get("source") and not in_file.get("store"):
+            return options | {"source": None, "store": locations[0]}
+    return options | {"source": locations or None, "store": None}
 
 
 def _build(options: dict[str, Any]) -> list[Built | Estimate]:
@@ -34,59 +57,86 @@ def _build(options: dict[str, Any]) -> list[Built | Estimate]:
     return [build(**options)]
 
 
-def _emit(event: str, **values: Any) -> None:
+def _print_event(event: str, **values: Any) -> None:
     cli.show(json.dumps({"event": event, **values}))
 
 
-def _build_with_events(options: dict[str, Any]) -> None:
-    def progress(stage: str, done: int, total: int) -> None:
-        _emit("progress", stage=stage, done=done, total=total)
+def _build_with_json_events(options: dict[str, Any]) -> None:
+    def print_progress(stage: str, done: int, total: int) -> None:
+        _print_event("progress", stage=stage, done=done, total=total)
 
     try:
-        results = _build(options | {"progress": progress})
+        results = _build(options | {"progress": print_progress})
     except (RoboshardError, OSError) as error:
-        _emit("error", message=str(error))
+        _print_event("error", message=str(error))
         raise
     for result in results:
-        _emit("built" if isinstance(result, Built) else "estimate", **asdict(result))
+        _print_event("built" if isinstance(result, Built) else "estimate", **asdict(result))
 
 
-def _options(arguments: argparse.Namespace, has_default_store: bool = False) -> dict[str, Any]:
-    """With `source` and `store`. One place alone is the source, unless the recipe has a source and no store."""
-    options = dict(vars(arguments))
-    places = options.pop("places")
-    recipe = read_yaml(options["config"]) if options["config"] and len(places) == 1 else {}
-    if recipe.get("source") and not recipe.get("store") and not has_default_store:
-        return options | {"source": None, "store": places[0]}
-    return options | {"source": places[:-1] or places or None, "store": places[-1] if len(places) > 1 else None}
-
-
-def _run(options: dict[str, Any]) -> None:
+def _build_and_print(options: dict[str, Any]) -> None:
     if options.pop("json"):
-        _build_with_events(options)
+        _build_with_json_events(options)
         return
     for result in _build(options):
         cli.show(result)
 
 
+def _run(arguments: argparse.Namespace) -> None:
+    _build_and_print(_options(arguments))
+
+
 BUILD = cli.Command(
-    "Turn datasets into a version in a store, and print STORE@ID.", _declare, lambda given: _run(_options(given))
+    usage="SOURCE... STORE [FLAG...]",
+    description="""
+        Decode LeRobot, Open-X (RLDS), HDF5 or Zarr datasets into shards, add them to a store as a new version, and
+        print STORE@ID. Several sources are merged, and a source can also be a version. If a build is interrupted, run
+        it again: finished shards are reused.
+
+        Raw shards are large, so try --dry-run first. With --append-to or --like, that version's settings replace the
+        defaults below.
+    """,
+    examples=[
+        cli.Example("See how large the store would be.", "data/arm stores/arm --dry-run"),
+        cli.Example(
+            "Store two cameras as JPEG, and leave out damaged episodes.",
+            "data/arm stores/arm --cameras front,wrist --codec jpeg --on-bad-episode skip",
+        ),
+    ],
+    declare=_declare,
+    run=_run,
 )
 
 
 def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn:
-    """Build on the Ray cluster that runs this script, with the flags of `roboshard build`.
+    """Run `roboshard build` with this script's arguments, on the Ray cluster that runs the script, and exit.
 
-    Source and store come from the arguments, else from NAME_SOURCE and NAME_STORE, else from the recipe file.
+    The source and the store come from the arguments, else from the environment, else from the recipe file.
+
+    Args:
+        name: The prefix of the environment variables NAME_SOURCE and NAME_STORE.
+        recipe: The YAML file to use if no --config is given.
     """
+    source_variable = f"{name}_SOURCE"
+    store_variable = f"{name}_STORE"
 
     def run(arguments: argparse.Namespace) -> None:
-        options = _options(arguments, has_default_store=bool(os.environ.get(f"{name}_STORE")))
-        config = options["config"] = options["config"] or recipe
-        for key in ("source", "store"):
-            options[key] = options[key] or os.environ.get(f"{name}_{key.upper()}") or None
-        options["ray"] = options["ray"] or (config and read_yaml(config).get("ray")) or "auto"
-        _run(options)
+        default_source = os.environ.get(source_variable) or None
+        default_store = os.environ.get(store_variable) or None
+        options = _options(arguments, has_default_store=default_store is not None)
+        options["source"] = options["source"] or default_source
+        options["store"] = options["store"] or default_store
+        options["config"] = options["config"] or recipe
+        if not options["ray"] and options["config"]:
+            options["ray"] = read_yaml(options["config"]).get("ray")
+        options["ray"] = options["ray"] or "auto"
+        _build_and_print(options)
 
-    job = cli.Command(BUILD.summary, _declare, run)
-    sys.exit(cli.report(lambda: job.execute(os.path.basename(sys.argv[0]), sys.argv[1:])))
+    description = f"""{BUILD.description}
+
+        This script builds on the Ray cluster that runs it. Without arguments, SOURCE and STORE come from the
+        environment variables {source_variable} and {store_variable}.
+    """
+    if recipe:
+        description += f"The default --config is {os.path.basename(recipe)}, whose settings replace the defaults below."
+    replace(BUILD, description=description, run=run).run_as_script()

@@ -1,16 +1,20 @@
-"""A build's settings. Flags, YAML keys and Python arguments are all these fields."""
+"""`Recipe`: the settings of a build, which say what is taken from a dataset and how it is stored.
+
+The flags of `roboshard build`, the keys of its --config file and the arguments of `roboshard.build` are all these
+fields. Each field carries its parser and its help. recipe_flags.py arranges the flags for `--help`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from roboshard.config import settings
-from roboshard.config.settings import flag, flagged, flagged_choice
+from roboshard.config.settings import boolean, flag, flagged, flagged_choice, integer, names, ranges, real, text
 from roboshard.errors import ConfigError
 from roboshard.format.codecs import CODECS, JpegSettings
 from roboshard.format.manifest import MAX_CHUNK, Codec, Resize
 from roboshard.pipeline.edits import Edit, parse_edits
-from roboshard.store import check_tag
+from roboshard.store import LATEST, check_tag
 from roboshard.store.episode_ranges import Ranges
 from roboshard.transforms.depth import UNITS
 from roboshard.transforms.geometry import Size
@@ -20,142 +24,267 @@ Names = tuple[str, ...]
 
 MAX_SHARD_MB = 2048
 VAL_RATIO = 0.05
+_DEFAULT_JPEG = JpegSettings()
+
+
+class _Needs(NamedTuple):
+    """Another setting that must be given too, and the value that it must have, if only one will do."""
+
+    key: str
+    value: str | None = None
+
+
 _NEEDS = {
-    "latents": "vae",
-    "depth_unit": "depth",
-    **dict.fromkeys(("vae", "latent_size", "latent_cameras", "latent_tiling", "text_encoder", "no_frames"), "latents"),
-    "gpus": "latents",
-    "renumber": "append_to",
-    "latent_dtype": "latents",
-    **dict.fromkeys(("latent_stride", "latent_frame_step"), "latents clip"),
-    **dict.fromkeys(("max_frames", "poses", "intrinsics"), "latents episode"),
-    "prompt": "text_encoder",
+    "latents": _Needs("vae"),
+    "depth_unit": _Needs("depth"),
+    "vae": _Needs("latents"),
+    "latent_size": _Needs("latents"),
+    "latent_cameras": _Needs("latents"),
+    "latent_tiling": _Needs("latents"),
+    "text_encoder": _Needs("latents"),
+    "no_frames": _Needs("latents"),
+    "gpus": _Needs("latents"),
+    "renumber": _Needs("append_to"),
+    "latent_dtype": _Needs("latents"),
+    "latent_stride": _Needs("latents", "clip"),
+    "latent_frame_step": _Needs("latents", "clip"),
+    "max_frames": _Needs("latents", "episode"),
+    "poses": _Needs("latents", "episode"),
+    "intrinsics": _Needs("latents", "episode"),
+    "prompt": _Needs("text_encoder"),
 }
 
 
-def _image_size(name: str, value: Any) -> Size | str:
+def _parse_image_size(name: str, value: Any) -> Size | str:
     return "native" if value == "native" else settings.picture_size(f"{name}, unless 'native',", value)
 
 
-def _reference(name: str, value: Any) -> str:
-    return settings.text(name, str(value))
+def _parse_reference(name: str, value: Any) -> str:
+    """From text, a path, or an object that prints as STORE@ID, as a build's result does."""
+    return text(name, str(value))
 
 
-def _intrinsics(name: str, value: Any) -> tuple[float, ...]:
+def _parse_intrinsics(name: str, value: Any) -> tuple[float, ...]:
     numbers = value.split(",") if isinstance(value, str) else value
     if not isinstance(numbers, list | tuple) or len(numbers) != 4:
         raise ConfigError(f"{name} must be four numbers, FX,FY,CX,CY, not {value!r}.")
-    return tuple(settings.real(0)(f"Each of {name}", number) for number in numbers)
+    return tuple(real(0)(f"Each of {name}", number) for number in numbers)
 
 
-def _depth_unit(name: str, value: Any) -> float:
-    return UNITS.get(str(value).strip().lower()) or settings.real(1e-9, 1000)(f"{name}, unless m, cm or mm,", value)
+def _parse_depth_unit(name: str, value: Any) -> float:
+    """The metres that a depth value of 1 stands for, from a unit's name or a number."""
+    unit = str(value).strip().lower()
+    if unit in UNITS:
+        return UNITS[unit]
+    return real(1e-9, 1000)(f"{name}, unless m, cm or mm,", value)
 
 
-def _renames(name: str, value: Any) -> dict[str, str]:
+def _parse_renames(name: str, value: Any) -> dict[str, str]:
     """New names by old ones, from OLD=NEW,OLD=NEW or a mapping."""
-    pairs = value.items() if isinstance(value, Mapping) else [each.split("=") for each in settings.names(name, value)]
+    pairs = value.items() if isinstance(value, Mapping) else [item.split("=") for item in names(name, value)]
     renames = {}
     for pair in pairs:
         if len(pair) != 2 or str(pair[0]).strip() in renames:
             raise ConfigError(f"{name} takes OLD=NEW, for each old name once, and not {'='.join(map(str, pair))!r}.")
-        old, new = (settings.text(name, side).strip() for side in pair)
+        old, new = (text(name, side).strip() for side in pair)
         renames[old] = new
     return renames
 
 
-def _frame_step(name: str, value: Any) -> int | None:
-    step = settings.integer(1, MAX_CHUNK)(name, value)
+def _parse_frame_step(name: str, value: Any) -> int | None:
+    """A step of 1 becomes None, so that giving the default is the same as leaving it out."""
+    step = integer(1, MAX_CHUNK)(name, value)
     return step if step > 1 else None
 
 
-def _tag(name: str, value: Any) -> str:
-    return check_tag(settings.text(name, value))
+def _parse_tag(name: str, value: Any) -> str:
+    return check_tag(text(name, value))
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """None stands for a default that depends on the source or the preset."""
+    """A build's settings, each explained by the help beside it. Make one with `Recipe.parse`, which checks them.
 
-    image_size: Size | Literal["native"] = flagged((224, 224), _image_size, "224|HxW|native", "the stored size")
-    resize: Resize = flagged_choice("stretch", ("stretch", "pad", "crop"), "how to meet another aspect ratio")
-    codec: Codec = flagged_choice("raw", CODECS, "how pictures are stored; jpeg is lossy")
-    jpeg_quality: int | None = flagged(None, settings.integer(1, 100), "95", "for --codec jpeg")
-    jpeg_chroma: str | None = flagged_choice(None, ("420", "444"), "for --codec jpeg; 444 keeps colour at full size")
-    cameras: Names | None = flagged(None, settings.names, "A,B", "in order, or none; default: every RGB camera")
-    depth: Names = flagged((), settings.names, "A,B", "depth maps to store beside the pictures")
-    depth_unit: float | None = flagged(None, _depth_unit, "m|cm|mm", "or metres a value, where the source does not say")
-    action: Names | None = flagged(None, settings.names, "COL,COL", "the columns that are joined into the action")
-    state: Names | None = flagged(None, settings.names, "COL,COL", "the columns joined into the state, or none")
-    instruction: str | None = flagged(None, settings.text, "COL", "a column, field or annotation, or none")
-    extra: Names = flagged((), settings.names, "COL,COL", "more numeric columns to keep in the tracks")
-    preset: str | None = flagged(None, settings.text, "NAME", "the usual choices for a known dataset, or none")
-    chunk: int = flagged(16, settings.integer(1, MAX_CHUNK), "16", "steps in an action chunk")
-    normalize: Method | None = flagged_choice(None, METHODS, "default: mean_std, or the method of --stats-from")
-    stats_from: str | None = flagged(None, _reference, "REF", "apply this version's statistics")
-    append_to: str | None = flagged(None, _reference, "REF", "add the episodes to this version, with its statistics")
-    renumber: bool = flagged(False, settings.boolean, None, "number the episodes on from that version's last")
-    duplicates: str | None = flagged_choice(None, ("skip", "keep"), "episodes that are there already; default: stop")
-    rename_camera: Mapping[str, str] = flagged({}, _renames, "OLD=NEW", "so that the sources' names agree")
-    rename_dimension: Mapping[str, str] = flagged({}, _renames, "OLD=NEW", "likewise, in the state and the action")
-    like: str | None = flagged(None, _reference, "REF", "take this version's recipe; other flags override it")
-    edits: Mapping[int, Edit] = flagged({}, parse_edits, "FILE.csv", "new instructions, ranges, and episodes to drop")
-    trim_idle: bool = flagged(False, settings.boolean, None, "cut each episode's still start and end")
-    episodes: Ranges | None = flagged(None, settings.ranges, "0:10,12", "take only these; 0:10 stops before 10")
-    exclude: Ranges | None = flagged(None, settings.ranges, "3,7", "leave these episodes out")
-    where: str | None = flagged(None, settings.text, "EXPR", "keep episodes where this SQL condition holds at a step")
-    val_ratio: float | None = flagged(None, settings.real(0, 1), "0.05", "the share of episodes to hold out")
-    val_episodes: Ranges | None = flagged(None, settings.ranges, "52:74", "hold out exactly these episodes")
+    None means that a setting was not given. Its default may then depend on the source or the preset.
+    """
+
+    # Pictures.
+    image_size: Size | Literal["native"] = flagged(
+        (224, 224), _parse_image_size, "N|HxW|native", "The size of stored pictures. `native` keeps each camera's own."
+    )
+    resize: Resize = flagged_choice(
+        "stretch",
+        ("stretch", "pad", "crop"),
+        "How a picture of another aspect ratio is fitted. `pad` centres it on black, and `crop` keeps its middle.",
+    )
+    codec: Codec = flagged_choice(
+        "raw", CODECS, "How pictures are stored. `zstd` is lossless, and `jpeg` is lossy and far smaller."
+    )
+    jpeg_quality: int | None = flagged(
+        None, integer(1, 100), "N", f"The quality of --codec jpeg, up to 100. Default: {_DEFAULT_JPEG.jpeg_quality}."
+    )
+    jpeg_chroma: str | None = flagged_choice(
+        None,
+        ("420", "444"),
+        f"For --codec jpeg. 444 keeps colour at full size, and decodes slower. Default: {_DEFAULT_JPEG.jpeg_chroma}.",
+    )
+
+    # What is taken from each step.
+    cameras: Names | None = flagged(
+        None, names, "A,B", "The cameras to store, in order, or `none`. Default: the preset's, or every colour camera."
+    )
+    depth: Names = flagged((), names, "A,B", "Depth maps to store beside the pictures.")
+    depth_unit: float | None = flagged(
+        None, _parse_depth_unit, "m|cm|mm|METRES", "What a depth value of 1 means, if the source does not say."
+    )
+    action: Names | None = flagged(
+        None, names, "COL,COL", "The columns that are joined into the action. Default: the preset's or the usual ones."
+    )
+    state: Names | None = flagged(
+        None,
+        names,
+        "COL,COL",
+        "The columns that are joined into the state, or `none`. Default: the preset's or the usual ones.",
+    )
+    instruction: str | None = flagged(
+        None,
+        text,
+        "NAME",
+        "The column, field or annotation that has the instruction, or `none`. Default: the preset's or the usual one.",
+    )
+    extra: Names = flagged((), names, "COL,COL", "More numeric columns to keep. A reward is always kept.")
+    preset: str | None = flagged(
+        None,
+        text,
+        "NAME",
+        "Take the usual cameras, columns and filters of a known dataset. Other flags override them. "
+        "Default: the preset that fits an Open-X dataset, and none for other formats.",
+    )
+
+    # Actions and statistics.
+    chunk: int = flagged(16, integer(1, MAX_CHUNK), "N", "The steps in an action chunk.")
+    normalize: Method | None = flagged_choice(
+        None, METHODS, "How states and actions are normalized. Default: mean_std, or the method of --stats-from."
+    )
+    stats_from: str | None = flagged(
+        None, _parse_reference, "REF", "Normalize with this version's statistics, so that its shards can be reused."
+    )
+
+    # Merging, appending and correcting.
+    append_to: str | None = flagged(
+        None, _parse_reference, "REF", "Add the episodes to this version, with its statistics and its settings."
+    )
+    renumber: bool = flagged(False, boolean, None, "With --append-to, number the new episodes on from its last.")
+    duplicates: str | None = flagged_choice(
+        None, ("skip", "keep"), "What a merge or --renumber does with an episode that it has already. Default: stop."
+    )
+    rename_camera: Mapping[str, str] = flagged(
+        {}, _parse_renames, "OLD=NEW", "Rename a camera, so that the sources agree. It can be given several times."
+    )
+    rename_dimension: Mapping[str, str] = flagged(
+        {}, _parse_renames, "OLD=NEW", "Rename a dimension of the state or the action, in the same way."
+    )
+    like: str | None = flagged(
+        None, _parse_reference, "REF", "Take the settings that built this version. Other flags override them."
+    )
+    edits: Mapping[int, Edit] = flagged(
+        {}, parse_edits, "FILE.csv", "Relabel, cut or drop episodes, by a table such as `info --episodes` prints."
+    )
+    trim_idle: bool = flagged(False, boolean, None, "Cut the steps at each episode's start and end that do not move.")
+
+    # Which episodes are taken, and which are held out.
+    episodes: Ranges | None = flagged(
+        None, ranges, "RANGES", "Take only these episodes, as in 0:10,12. The range 0:10 stops before 10. Default: all."
+    )
+    exclude: Ranges | None = flagged(None, ranges, "RANGES", "Leave out these episodes.")
+    where: str | None = flagged(None, text, "EXPR", "Keep an episode only if this SQL condition holds at some step.")
+    val_ratio: float | None = flagged(
+        None,
+        real(0, 1),
+        "RATIO",
+        f"The fraction of episodes to hold out, if the source has no split of its own. Default: {VAL_RATIO}.",
+    )
+    val_episodes: Ranges | None = flagged(None, ranges, "RANGES", "Hold out exactly these episodes for validation.")
+
+    # Damaged or unusual sources.
     on_bad_episode: str = flagged_choice(
-        "fail", ("fail", "skip"), "list the bad episodes and stop, or go on without them"
+        "fail", ("fail", "skip"), "Whether damaged episodes stop the build, with a list of them, or are left out."
     )
-    allow_missing_video: bool = flagged(False, settings.boolean, None, "keep such episodes, with the picture masked")
-    spare_frames: str | None = flagged_choice(None, ("start", "end"), "where a clip has frames without a row")
-    keep_outliers: bool = flagged(False, settings.boolean, None, "take values that are far out for real ones")
-    fps: float | None = flagged(None, settings.real(0.001, 1e6), "30", "steps a second, where the source does not say")
-    channel_order: str | None = flagged_choice(None, ("rgb", "bgr"), "of the source's pictures; default: its writer's")
-    row_order: str | None = flagged_choice(None, ("top-down", "bottom-up"), "likewise")
-    absent_chunks: str | None = flagged_choice(None, ("zeros",), "what a Zarr or HDF5 array's unwritten parts are")
-    shard_mb: float = flagged(512.0, settings.real(0.001, MAX_SHARD_MB), "512", "a shard's size before compression")
-    latents: str | None = flagged_choice(None, ("clip", "episode"), "add a layer of Wan VAE latents")
-    vae: str | None = flagged(None, settings.text, "FILE_OR_HUB_ID", "the Wan 2.1 or 2.2 VAE's weights")
+    allow_missing_video: bool = flagged(
+        False, boolean, None, "Keep an episode that lacks a video file. That camera's pictures are black and masked."
+    )
+    spare_frames: str | None = flagged_choice(
+        None, ("start", "end"), "Where the surplus is, if a video has more frames than its episode has steps."
+    )
+    keep_outliers: bool = flagged(False, boolean, None, "Accept values that lie so far out that they look like damage.")
+    fps: float | None = flagged(None, real(0.001, 1e6), "RATE", "Steps per second, if the source does not say.")
+    channel_order: str | None = flagged_choice(
+        None, ("rgb", "bgr"), "The order of colours in the source's pictures. Default: that of the tool that wrote it."
+    )
+    row_order: str | None = flagged_choice(
+        None,
+        ("top-down", "bottom-up"),
+        "The order of rows in the source's pictures. Default: that of the tool that wrote it.",
+    )
+    absent_chunks: str | None = flagged_choice(
+        None, ("zeros",), "Read the unwritten parts of a Zarr or HDF5 array as zeros, and not as damage."
+    )
+
+    shard_mb: float = flagged(512.0, real(0.001, MAX_SHARD_MB), "MB", "A shard's size before compression.")
+
+    # A layer: shards of video latents, beside those of the frames.
+    latents: str | None = flagged_choice(
+        None, ("clip", "episode"), "Add a layer of Wan VAE latents: of a short clip from each step, or of each episode."
+    )
+    vae: str | None = flagged(None, text, "FILE_OR_HUB_ID", "The weights of the VAE, of Wan 2.1 or 2.2.")
     latent_size: Size | None = flagged(
-        None, settings.picture_size, "HxW", "default: 480x832, or --image-size for clips"
+        None,
+        settings.picture_size,
+        "HxW",
+        "The size of the frames that are encoded. Default: --image-size for clips, and 480x832 for episodes.",
     )
-    latent_cameras: Names | None = flagged(None, settings.names, "A,B", "default: those of --cameras")
-    latent_stride: int | None = flagged(None, settings.integer(1), "1", "steps from one clip to the next")
-    latent_frame_step: int | None = flagged(None, _frame_step, "1", "take every Nth frame of a chunk into its clip")
-    latent_dtype: str | None = flagged_choice(None, ("bfloat16", "float32"), "that the models run in")
-    latent_tiling: bool = flagged(False, settings.boolean, None, "encode in tiles, for less memory")
-    max_frames: int | None = flagged(None, settings.integer(1), "N", "cut the episodes of an episode layer")
-    poses: str | None = flagged_choice(None, ("composed",), "sum the actions, where no pose was measured")
-    intrinsics: tuple[float, ...] | None = flagged(None, _intrinsics, "FX,FY,CX,CY", "in pixels of --latent-size")
-    text_encoder: str | None = flagged(None, settings.text, "FILE_OR_HUB_ID", "embed instructions with this umT5")
-    prompt: str | None = flagged(None, settings.text, "TEXT", "embed this in place of the instructions")
-    no_frames: bool = flagged(False, settings.boolean, None, "write the layer alone")
-    tag: str | None = flagged(None, _tag, "latest", "the tag to point at the new version")
-    dry_run: bool = flagged(False, settings.boolean, None, "estimate size and time, and write nothing")
-    workers: int | None = flagged(None, settings.integer(1, 100_000), "N", "tasks at a time; default: one a core")
-    gpus: int | None = flagged(None, settings.integer(1, 10_000), "N", "for latents; a Ray cluster is asked for them")
-    ray: str | None = flagged(None, settings.text, "ADDRESS", "run on this Ray cluster; auto finds a running one")
+    latent_cameras: Names | None = flagged(None, names, "A,B", "The cameras to encode. Default: those of --cameras.")
+    latent_stride: int | None = flagged(None, integer(1), "N", "The steps from one clip to the next. Default: 1.")
+    latent_frame_step: int | None = flagged(
+        None, _parse_frame_step, "N", "Take every Nth frame of an action chunk into its clip. Default: 1."
+    )
+    latent_dtype: str | None = flagged_choice(
+        None, ("bfloat16", "float32"), "The type that the models run in. Default: bfloat16 if the hardware has it."
+    )
+    latent_tiling: bool = flagged(False, boolean, None, "Encode in tiles, which takes less memory.")
+    max_frames: int | None = flagged(None, integer(1), "N", "Encode at most so many frames of each episode.")
+    poses: str | None = flagged_choice(
+        None, ("composed",), "Give an episode layer poses that are the sum of the actions, in place of measured ones."
+    )
+    intrinsics: tuple[float, ...] | None = flagged(
+        None, _parse_intrinsics, "FX,FY,CX,CY", "The camera's intrinsics, in pixels of --latent-size."
+    )
+    text_encoder: str | None = flagged(None, text, "FILE_OR_HUB_ID", "Embed the instructions with these umT5 weights.")
+    prompt: str | None = flagged(None, text, "TEXT", "Embed this text in place of every instruction.")
+    no_frames: bool = flagged(False, boolean, None, "Write only the latents, and no pictures.")
 
-    @property
-    def ratio(self) -> float:
-        """The share of episodes to hold out."""
-        return VAL_RATIO if self.val_ratio is None else self.val_ratio
-
-    def check_codec(self) -> None:
-        """For a recipe that is complete, since its codec may come from the version that it builds on."""
-        for key in ("jpeg_quality", "jpeg_chroma"):
-            if getattr(self, key) and self.codec != "jpeg":
-                raise ConfigError(f"{flag(key)} needs --codec jpeg.")
-
-    @property
-    def jpeg(self) -> JpegSettings:
-        return JpegSettings.of(vars(self))
+    # How the build runs.
+    tag: str | None = flagged(
+        None,
+        _parse_tag,
+        "NAME",
+        f"The tag to point at the new version. Default: {LATEST}, or none if it is built from STORE's own versions.",
+    )
+    dry_run: bool = flagged(False, boolean, None, "Estimate the size and the time, and write nothing.")
+    workers: int | None = flagged(None, integer(1, 100_000), "N", "Tasks to run at a time. Default: about one a core.")
+    gpus: int | None = flagged(None, integer(1, 10_000), "N", "How many GPUs encode latents. Default: all.")
+    ray: str | None = flagged(None, text, "ADDRESS", "Run on this Ray cluster. `auto` finds one that is running.")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Recipe":
+        """Check settings, each by itself and against the others.
+
+        Args:
+            given: Values by field name, as text or as Python values. None keeps a default.
+
+        Raises:
+            ConfigError: A name is unknown, a value is wrong, or two settings do not go together.
+        """
         settings.refuse_unknown("build setting", given, settings.keys(cls))
         recipe = settings.parse(cls, given, flag)
         if recipe.action == ():
@@ -164,8 +293,31 @@ class Recipe:
             raise ConfigError("--depth cannot go with --no-frames.")
         if recipe.append_to and recipe.stats_from:
             raise ConfigError("--append-to cannot go with --stats-from.")
-        for key, needed in _NEEDS.items():
-            other, _, value = needed.partition(" ")
-            if getattr(recipe, key) and not (getattr(recipe, other) == value if value else getattr(recipe, other)):
-                raise ConfigError(f"{flag(key)} needs {flag(needed)}.")
+        for key, needs in _NEEDS.items():
+            if not getattr(recipe, key):
+                continue
+            other_value = getattr(recipe, needs.key)
+            if needs.value and other_value != needs.value:
+                raise ConfigError(f"{flag(key)} needs {flag(needs.key)} {needs.value}.")
+            if not other_value:
+                raise ConfigError(f"{flag(key)} needs {flag(needs.key)}.")
         return recipe
+
+    def check_codec(self) -> None:
+        """Refuse JPEG settings with another codec.
+
+        `parse` cannot check this, since the codec may yet be inherited from the version that the build starts from.
+        """
+        for key in ("jpeg_quality", "jpeg_chroma"):
+            if getattr(self, key) and self.codec != "jpeg":
+                raise ConfigError(f"{flag(key)} needs --codec jpeg.")
+
+    @property
+    def ratio(self) -> float:
+        """The fraction of episodes to hold out for validation: `val_ratio`, or its default."""
+        return VAL_RATIO if self.val_ratio is None else self.val_ratio
+
+    @property
+    def jpeg(self) -> JpegSettings:
+        """The JPEG settings, with their defaults filled in."""
+        return JpegSettings.of(vars(self))

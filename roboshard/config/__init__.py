@@ -1,1 +1,1 @@
-"""Typed settings from flags, YAML and Python."""
+"""Reading what users configure: single settings, the training YAML, and CSV tables of episodes."""

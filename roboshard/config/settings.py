@@ -1,4 +1,10 @@
-"""Checks for values that come from a flag, a YAML file or Python. Each takes (name, value) and returns it typed."""
+"""Parsers for settings, and the means to declare a dataclass of settings whose fields check their own values.
+
+A setting may come from a flag or a YAML file, as text, or from Python, in any type. A parser is a function
+`(name, value)` that returns the value in its proper type, or raises a `ConfigError`. `name` is only for that message,
+and is spelled as the user spelled it. A field that is declared with `setting` or `flagged` carries its parser, and
+`parse` applies them all.
+"""
 
 import contextlib
 import math
@@ -17,42 +23,98 @@ from roboshard.transforms.geometry import MAX_SIDE
 T = TypeVar("T")
 Parser = Callable[[str, Any], T]
 
-_END = 2**62
-# Three digits after a point could be a thousand in another country's writing.
-_NUMBER = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3}){1,6}|\d(_?\d){0,20}(?!\.\d{3}$)(\.\d{0,20})?([eE][-+]?\d{1,2})?)")
+_NO_UPPER_BOUND = 2**62
+_TRUE_WORDS = ("true", "yes", "on", "1")
+_FALSE_WORDS = ("false", "no", "off", "0")
+
+_NUMBER = re.compile(
+    r"""
+    [-+]?
+    (
+        [1-9]\d{0,2} (,\d{3}){1,6}  # with commas between the thousands: 100,000
+      | \d(_?\d){0,20}              # or as Python writes it: 100000 or 100_000,
+        (?!\.\d{3}$)                # but not 100.000, which is a hundred thousand in some countries,
+        (\.\d{0,20})?               # with any other fraction
+        ([eE][-+]?\d{1,2})?         # and any exponent
+    )
+    """,
+    re.VERBOSE,
+)
+_EPISODE_RANGE = re.compile(r"(?P<single>\d{1,18})|(?P<start>\d{0,18})\s*:\s*(?P<stop>\d{0,18})")
 
 
-def setting(default: Any, parse: Parser[Any], **notes: Any) -> Any:
-    """A dataclass field that knows how to check its values."""
+def setting(default: Any, parse: Parser[Any], **metadata: Any) -> Any:
+    """Declare a dataclass field that carries its parser.
+
+    Args:
+        default: The field's default. A dict is copied for each instance.
+        parse: Checks and converts a value that is given for the field.
+        **metadata: More entries for the field's metadata.
+    """
+    metadata = {"parse": parse, **metadata}
     if isinstance(default, dict):
-        return field(default_factory=default.copy, metadata={"parse": parse, **notes})
-    return field(default=default, metadata={"parse": parse, **notes})
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+def flagged(default: Any, parse: Parser[Any], metavar: str | None, help: str) -> Any:
+    """Declare a setting that is also a command's flag.
 
-
-def flagged(default: Any, parse: Parser[Any], shape: str | None, help: str) -> Any:
-    """A setting that is also a flag. `shape` shows the value's form in --help; a switch has none."""
-    return setting(default, parse, shape=shape, help=help)
+    Args:
+        default: The field's default. `--help` shows it, unless it is None or empty.
+        parse: Checks and converts a value that is given for the field.
+        metavar: The placeholder for the value in `--help`, such as "N". With None the flag is a switch.
+        help: What the flag does, in whole sentences. If None stands for a default, the help must say which.
+    """
+    return setting(default, parse, metavar=metavar, help=help)
 
 
 def flagged_choice(default: str | None, valid: tuple[str, ...], help: str) -> Any:
+    """Declare a setting that is also a flag, and takes one of the words in `valid`. See `flagged`."""
     return flagged(default, choice(*valid), "|".join(valid), help)
 
 
+def flag(key: str) -> str:
+    """A setting's name as a flag: "image_size" gives "--image-size"."""
+    return "--" + key.replace("_", "-")
+
+
 def keys(*classes: Any) -> list[str]:
+    """The names of all fields of these dataclasses."""
     return [entry.name for cls in classes for entry in fields(cls)]
 
 
 def parse(cls: type[T], given: Mapping[str, Any], spell: Callable[[str], str] = str) -> T:
-    """A dataclass of settings from those of the given values that are its own. None keeps a default."""
-    own = (entry for entry in fields(cls) if given.get(entry.name) is not None)  # type: ignore[arg-type]
-    return cls(**{entry.name: entry.metadata["parse"](spell(entry.name), given[entry.name]) for entry in own})
+    """Make a dataclass of settings, with each given value checked by its field's parser.
+
+    Args:
+        cls: A dataclass whose fields were declared with `setting` or `flagged`.
+        given: Values by field name. None keeps the default, and keys that are not fields of `cls` are ignored.
+        spell: Turns a field's name into the name that an error shows, as `flag` does.
+
+    Raises:
+        ConfigError: A value is wrong.
+    """
+    values = {}
+    for entry in fields(cls):  # type: ignore[arg-type]
+        value = given.get(entry.name)
+        if value is not None:
+            parser = entry.metadata["parse"]
+            values[entry.name] = parser(spell(entry.name), value)
+    return cls(**values)
 
 
 def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Check names against those that exist.
+
+    Args:
+        what: The kind of name, for the message "There is no {what} ...".
+        given: The names that the user gave.
+        known: The valid names.
+
+    Raises:
+        ConfigError: A name is not known. The message lists the valid ones.
+    """
     known = list(known)
     for key in given:
         if key not in known:
@@ -60,34 +122,34 @@ def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> Non
 
 
 def choice(*valid: T) -> Parser[T]:
-    """One of these, in any letter case."""
+    """A parser for one of these values, in any letter case."""
 
-    def parse(name: str, value: Any) -> T:
-        for each in valid:
-            if str(each).lower() == str(value).lower():
-                return each
+    def parse_choice(name: str, value: Any) -> T:
+        for candidate in valid:
+            if str(candidate).lower() == str(value).lower():
+                return candidate
         raise ConfigError(f"{name} cannot be {quoted(value)}. {suggest(str(value), map(str, valid))}")
 
-    return parse
+    return parse_choice
 
 
 @dataclass(frozen=True)
 class Integer:
-    """A class, so that a form can read the bounds."""
+    """The parser that `integer` returns. It is a class so that the console's form can read its bounds."""
 
     low: int
     high: int
 
     def __call__(self, name: str, value: Any) -> int:
-        number = _whole(value)
+        number = _whole_number(value)
         if number is None or not self.low <= number <= self.high:
-            bounds = f"of at least {self.low}" if self.high == _END else f"from {self.low} to {self.high}"
+            bounds = f"of at least {self.low}" if self.high == _NO_UPPER_BOUND else f"from {self.low} to {self.high}"
             raise ConfigError(f"{name} must be a whole number {bounds}, not {quoted(value)}.")
         return number
 
 
-def _whole(value: Any) -> int | None:
-    """From a number, or from text such as 100000, 100_000, 100,000 or 1e5."""
+def _whole_number(value: Any) -> int | None:
+    """From a number, or from text such as 100000, 100_000, 100,000 or 1e5. None if it is no whole number."""
     if isinstance(value, bool):
         return None
     if isinstance(value, numbers.Integral):
@@ -98,34 +160,41 @@ def _whole(value: Any) -> int | None:
     return int(number) if number == number.to_integral_value() else None
 
 
-def integer(low: int, high: int = _END) -> Parser[int]:
+def integer(low: int, high: int = _NO_UPPER_BOUND) -> Parser[int]:
+    """A parser for a whole number from `low` to `high`, both included."""
     return Integer(low, high)
 
 
 def real(low: float, high: float = math.inf) -> Parser[float]:
-    def parse(name: str, value: Any) -> float:
-        number = math.nan
-        with contextlib.suppress(TypeError, ValueError):
+    """A parser for a finite number from `low` to `high`, both included."""
+
+    def parse_real(name: str, value: Any) -> float:
+        try:
             number = float(value)
-        if isinstance(value, bool) or not (math.isfinite(number) and low <= number <= high):
+        except (TypeError, ValueError):
+            number = math.nan
+        is_in_range = math.isfinite(number) and low <= number <= high
+        if isinstance(value, bool) or not is_in_range:
             bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
             raise ConfigError(f"{name} must be a number {bounds}, not {quoted(value)}.")
         return number
 
-    return parse
+    return parse_real
 
 
 def boolean(name: str, value: Any) -> bool:
+    """Parse true, yes, on or 1, and their opposites, in any letter case."""
     word = str(value).lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
         raise ConfigError(f"{name} must be true or false, not {quoted(value)}.")
-    return word in ("true", "yes", "on", "1")
+    return word in _TRUE_WORDS
 
 
 def text(name: str, value: Any) -> str:
+    """Parse a string or a path that is not blank."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise ConfigError(f"{name} must be text that is not empty, not {quoted(value)}.")
-    if value == "None":  # YAML reads Python's word as text
+    if value == "None":  # YAML reads Python's None as text, which would then become a folder's name
         raise ConfigError(
             f"{name} is the word None. Leave it out for the default, or write `none` where that is meant."
         )
@@ -133,11 +202,14 @@ def text(name: str, value: Any) -> str:
 
 
 def optional_folder(name: str, value: Any) -> str | None:
-    """A path, or None for that word."""
-    return None if isinstance(value, str) and value.lower() in ("none", "null", "false") else text(name, value)
+    """Parse a path. The words none, null and false give None."""
+    if isinstance(value, str) and value.lower() in ("none", "null", "false"):
+        return None
+    return text(name, value)
 
 
 def _items(name: str, value: Any) -> list[Any]:
+    """The items of a list, or of text with commas."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     if isinstance(value, Mapping) or not isinstance(value, Iterable):
@@ -146,35 +218,49 @@ def _items(name: str, value: Any) -> list[Any]:
 
 
 def names(name: str, value: Any) -> tuple[str, ...]:
-    """Distinct names. The word "none" stands for no names."""
-    items = () if value == "none" else tuple(text(name, item) for item in _items(name, value))
+    """Parse distinct names, from a list or from text with commas. The word "none" stands for no names."""
+    if value == "none":
+        return ()
+    items = tuple(text(name, item) for item in _items(name, value))
     if len(set(items)) < len(items):
         raise ConfigError(f"{name} names something twice: {', '.join(items)[:200]}.")
     return items
 
 
 def ranges(name: str, value: Any) -> Ranges:
-    """From text such as "0:10,12" or "50:", a number, a range, or a list of those."""
+    """Parse episode numbers, from text such as "0:10,12" or "50:", a number, a range, or a list of those."""
     if isinstance(value, Ranges):
         return value
-    spans = []
-    for item in [value] if isinstance(value, numbers.Integral) else _items(name, value):
-        match = re.fullmatch(r"(\d{1,18})|(\d{0,18})\s*:\s*(\d{0,18})", str(item).strip())
-        if not match:
-            raise ConfigError(f"{name} takes episode numbers and ranges, as in 0:10,12; {quoted(item)} is neither.")
-        single, low, high = match.groups()
-        span = (int(single), int(single) + 1) if single else (int(low or 0), int(high or NO_END))
-        if span[0] >= span[1]:
-            raise ConfigError(f"The range {item} in {name} is empty: a range stops before its second number.")
-        spans.append(span)
-    return Ranges.joining(spans)
+    items = [value] if isinstance(value, numbers.Integral) else _items(name, value)
+    return Ranges.joining([_episode_span(name, item) for item in items])
+
+
+def _episode_span(name: str, item: Any) -> tuple[int, int]:
+    """(start, stop) from one item, such as 12, "0:10" or "50:". The episode `stop` is not included."""
+    match = _EPISODE_RANGE.fullmatch(str(item).strip())
+    if not match:
+        raise ConfigError(f"{name} takes episode numbers and ranges, as in 0:10,12; {quoted(item)} is neither.")
+    if match["single"]:
+        episode = int(match["single"])
+        return episode, episode + 1
+    start = int(match["start"] or 0)
+    stop = int(match["stop"] or NO_END)
+    if start >= stop:
+        raise ConfigError(f"The range {item} in {name} is empty: a range stops before its second number.")
+    return start, stop
 
 
 def picture_size(name: str, value: Any) -> tuple[int, int]:
-    """(height, width) from 224, "180x320" or a pair."""
-    sides = re.split(r"[xX]", value) if isinstance(value, str) else value
-    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
-    with contextlib.suppress(ConfigError):
-        if len(sides) in (1, 2):
-            return integer(1, MAX_SIDE)(name, sides[0]), integer(1, MAX_SIDE)(name, sides[-1])
+    """Parse (height, width) in pixels, from 224, "180x320" or a pair."""
+    if isinstance(value, str):
+        sides = re.split(r"[xX]", value)
+    elif isinstance(value, list | tuple):
+        sides = list(value)
+    else:
+        sides = [value]
+
+    parse_side = integer(1, MAX_SIDE)
+    if len(sides) in (1, 2):
+        with contextlib.suppress(ConfigError):  # the message below says more than that about one side
+            return parse_side(name, sides[0]), parse_side(name, sides[-1])
     raise ConfigError(f"{name} must be like 224 or 180x320, with sides from 1 to {MAX_SIDE}, not {quoted(value)}.")

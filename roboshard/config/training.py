@@ -1,4 +1,9 @@
-"""The training YAML of `build_dataloader`, whose datasets `roboshard build --config` builds."""
+"""Parsing the YAML file that configures a user's own trainer, with the sections `data`, `model` and `training`.
+
+`roboshard build --config FILE` builds a store for each dataset that the file lists, and `build_dataloader` makes a
+loader over those stores. The file also holds the trainer's own settings, so keys that roboshard does not know are
+allowed. The settings of `roboshard train` are another matter, and are in train/loop/config.py.
+"""
 
 import difflib
 import logging
@@ -18,12 +23,20 @@ from roboshard.store.storage import FileInfo, Storage, open_storage
 from roboshard.transforms.geometry import Size
 from roboshard.yaml_file import expand_path, read_yaml
 
+# Keys of the section `data` that may stand in the section `model` instead.
 _ALSO_UNDER_MODEL = ("action_chunk_size", "action_dim", "state_dim")
+
+# How alike an unknown key and a known one must be, as difflib's ratio, for the unknown one to count as a typo.
+_TYPO_SIMILARITY = 0.85
+
+# A backslash, a NUL or an @, or a part of the path that is empty, "." or "..".
+_UNSAFE_FOLDER_NAME = re.compile(r"[\\\0@]|(^|/)\.{0,2}(/|$)")
 
 _log = logging.getLogger("roboshard")
 
 
 def _as_given(_: str, value: Any) -> Any:
+    """The parser for a value that the loader checks by itself, or that is ignored."""
     return value
 
 
@@ -33,6 +46,16 @@ def _path(name: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class DatasetEntry:
+    """One item of the list `data.datasets`.
+
+    Attributes:
+        name: The dataset's name, which is also its store's folder below `data.shard_root`. By default, the last part
+            of `dir`.
+        dir: The folder or URL of the source dataset, or a reference to a version that is built already.
+        weight: Its weight in the mixture of all the datasets.
+        camera_keys: The cameras to take. By default, those of `data.camera_keys`.
+    """
+
     name: str = setting("", settings.text)
     dir: str = setting("", _path)
     weight: float = setting(1.0, real(0))
@@ -40,6 +63,7 @@ class DatasetEntry:
 
     @property
     def is_store(self) -> bool:
+        """Whether `dir` names a roboshard store. A location that cannot be listed, as over HTTP, is taken for one."""
         if self.dir.startswith("hf://"):
             return False
         location, _ = split_reference(self.dir)
@@ -49,7 +73,7 @@ class DatasetEntry:
 
 @dataclass(frozen=True)
 class DataSection:
-    """The keys under `data`, but for `datasets`."""
+    """The keys of the section `data`, other than `datasets`. docs/training-config.md explains each."""
 
     shard_root: str = setting("./shards", _path)
     camera_keys: tuple[str, ...] | None = setting(None, settings.names)
@@ -77,6 +101,16 @@ class DataSection:
 
 @dataclass(frozen=True)
 class TrainingConfig:
+    """What roboshard reads of a training YAML.
+
+    Attributes:
+        seed: The top-level key `seed`.
+        batch_size: `training.batch_size`, if the file has it.
+        use_processor: `model.use_processor`.
+        datasets: The items of `data.datasets`, or the one dataset that the top-level key `data_dir` names.
+        data: The other keys of the section `data`.
+    """
+
     seed: int
     batch_size: int | None
     use_processor: bool
@@ -84,10 +118,11 @@ class TrainingConfig:
     data: DataSection
 
     def store(self, dataset: DatasetEntry) -> str:
+        """The location of the store that is built from this dataset."""
         return f"{self.data.shard_root.rstrip('/')}/{dataset.name}"
 
     def source(self, dataset: DatasetEntry) -> tuple[Storage, list[FileInfo]] | None:
-        """A dataset's `dir` and its files, or None if this machine cannot list any."""
+        """The storage at a dataset's `dir` and the files in it, or None if this machine cannot list any."""
         if dataset.dir.startswith("hf://"):
             return None
         storage = open_storage(dataset.dir)
@@ -99,57 +134,85 @@ class TrainingConfig:
 
 
 def is_training_config(given: Mapping[str, Any]) -> bool:
+    """Whether a YAML file's mapping is a training configuration, as opposed to a build's recipe."""
     return "data" in given or "data_dir" in given
 
 
-def _section(where: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise ConfigError(f"{where} must hold `key: value` lines, not {value!r}.")
-    return {key: entry for key, entry in (value or {}).items() if entry is not None}
+def parse_training_config(config: Mapping[str, Any] | str | os.PathLike[str]) -> TrainingConfig:
+    """Check a training configuration.
+
+    Args:
+        config: The path of a YAML file, or the mapping that such a file holds.
+
+    Raises:
+        ConfigError: A value is wrong, a key looks like a typo, or no dataset is named.
+    """
+    if isinstance(config, str | os.PathLike):
+        config = read_yaml(config)
+    top_level = _section("The configuration", config)
+    data_keys = _section("data", top_level.get("data"))
+    model_keys = _section("model", top_level.get("model"))
+    training_keys = _section("training", top_level.get("training"))
+    _check_keys("data.", data_keys, ["datasets", *settings.keys(DataSection)])
+    _check_keys("model.", model_keys, ["use_processor"])
+
+    for key in _ALSO_UNDER_MODEL:
+        if key not in model_keys:
+            continue
+        data_keys.setdefault(key, model_keys[key])
+        if str(data_keys[key]) != str(model_keys[key]):
+            raise ConfigError(f"data.{key} is {data_keys[key]} and model.{key} is {model_keys[key]}. Make them agree.")
+    data = settings.parse(DataSection, data_keys, lambda key: f"data.{key}")
+
+    listed = data_keys.get("datasets")
+    if not listed:
+        listed = [{"dir": top_level["data_dir"]}] if "data_dir" in top_level else None
+    datasets = _parse_datasets(listed, data)
+
+    seed = integer(0)("seed", top_level.get("seed", 0))
+    batch_size = None
+    if "batch_size" in training_keys:
+        batch_size = integer(1)("training.batch_size", training_keys["batch_size"])
+    use_processor = boolean("model.use_processor", model_keys.get("use_processor", True))
+    return TrainingConfig(seed=seed, batch_size=batch_size, use_processor=use_processor, datasets=datasets, data=data)
 
 
-def _check_keys(where: str, given: Mapping[str, Any], known: list[str]) -> None:
-    """The file also serves the user's trainer, so a strange key is refused only if it looks like a slip."""
+def _section(name: str, value: Any) -> dict[str, Any]:
+    """A section's keys that have a value. An absent section is empty."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must hold `key: value` lines, not {value!r}.")
+    return {key: entry for key, entry in value.items() if entry is not None}
+
+
+def _check_keys(prefix: str, given: Mapping[str, Any], known: list[str]) -> None:
+    """Refuse an unknown key only if it looks like a typo, since the file also serves the user's trainer."""
     for key in given.keys() - set(known):
-        if near := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
-            raise ConfigError(f"There is no key {where}{key}. Did you mean {near[0]!r}?")
-        if where.startswith("data."):
-            _log.warning("The key %s%s means nothing to roboshard.", where, key)
+        similar = difflib.get_close_matches(str(key), known, n=1, cutoff=_TYPO_SIMILARITY)
+        if similar:
+            raise ConfigError(f"There is no key {prefix}{key}. Did you mean {similar[0]!r}?")
+        if prefix.startswith("data."):
+            _log.warning("The key %s%s means nothing to roboshard.", prefix, key)
 
 
-def _dataset(where: str, value: Any, data: DataSection) -> DatasetEntry:
-    given = _section(where, value)
+def _parse_datasets(listed: Any, data: DataSection) -> tuple[DatasetEntry, ...]:
+    if isinstance(listed, str) or not isinstance(listed, Sequence):
+        raise ConfigError("The configuration needs data_dir, or a list under data.datasets.")
+    datasets = tuple(_parse_dataset(f"data.datasets[{index}]", item, data) for index, item in enumerate(listed))
+    settings.names("data.datasets", [dataset.name for dataset in datasets])  # refuses a name that comes twice
+    return datasets
+
+
+def _parse_dataset(where: str, item: Any, data: DataSection) -> DatasetEntry:
+    """`where` is the item's path in the file, such as "data.datasets[0]"."""
+    given = _section(where, item)
     _check_keys(f"{where}.", given, settings.keys(DatasetEntry))
     if "dir" not in given:
         raise ConfigError(f"{where} has no dir.")
-    folder = _path(f"{where}.dir", given["dir"])
-    name = os.path.basename(os.path.abspath(split_reference(folder)[0]))
-    entry = settings.parse(
-        DatasetEntry, {"name": name, "camera_keys": data.camera_keys} | given, f"{where}.{{}}".format
-    )
-    if re.search(r"[\\\0@]|(^|/)\.{0,2}(/|$)", entry.name):
+    location, _ = split_reference(_path(f"{where}.dir", given["dir"]))
+    defaults = {"name": os.path.basename(os.path.abspath(location)), "camera_keys": data.camera_keys}
+    entry = settings.parse(DatasetEntry, defaults | given, lambda key: f"{where}.{key}")
+    if _UNSAFE_FOLDER_NAME.search(entry.name):
         raise ConfigError(f"{where}.name is {entry.name!r}, which cannot name a folder below data.shard_root.")
     return entry
-
-
-def parse_training_config(config: Mapping[str, Any] | str | os.PathLike[str]) -> TrainingConfig:
-    top = _section("The configuration", read_yaml(config) if isinstance(config, str | os.PathLike) else config)
-    given, model, training = (_section(name, top.get(name)) for name in ("data", "model", "training"))
-    _check_keys("data.", given, ["datasets", *settings.keys(DataSection)])
-    _check_keys("model.", model, ["use_processor"])
-    for key in _ALSO_UNDER_MODEL:
-        if key in model and str(given.setdefault(key, model[key])) != str(model[key]):
-            raise ConfigError(f"data.{key} is {given[key]} and model.{key} is {model[key]}. Make them agree.")
-    data = settings.parse(DataSection, given, "data.{}".format)
-    listed = given.get("datasets") or ([{"dir": top["data_dir"]}] if "data_dir" in top else None)
-    if isinstance(listed, str) or not isinstance(listed, Sequence):
-        raise ConfigError("The configuration needs data_dir, or a list under data.datasets.")
-    datasets = tuple(_dataset(f"data.datasets[{place}]", entry, data) for place, entry in enumerate(listed))
-    settings.names("data.datasets", [entry.name for entry in datasets])
-    return TrainingConfig(
-        seed=integer(0)("seed", top.get("seed", 0)),
-        batch_size=integer(1)("training.batch_size", training["batch_size"]) if "batch_size" in training else None,
-        use_processor=boolean("model.use_processor", model.get("use_processor", True)),
-        datasets=datasets,
-        data=data,
-    )

@@ -1,4 +1,8 @@
-"""`roboshard diff`: what changed from one version to another."""
+"""`roboshard diff`: what changed from one version to another.
+
+It compares their episodes, the settings that built them (their recipes), their statistics and their files. Pictures are
+compared by the checksums in each version's index, so no shard is read. The console shows the same comparison.
+"""
 
 import argparse
 import json
@@ -10,30 +14,59 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from roboshard.cli import Command, show
+from roboshard.cli import Command, Example, show
 from roboshard.cli.progress import format_bytes
+from roboshard.format.npy import Array
 from roboshard.store import load_version
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.version import Version
 
-Changes = dict[str, tuple[Any, Any]]  # before and after
+Changes = dict[str, tuple[Any, Any]]  # (before, after) for each key whose value differs
 
-_SHOWN = 12  # lines of statistics, and of corrections
-# How a source was read. A version that is built from another has these for reading that one, whatever its data is.
-_OF_READING = (
-    *("state", "action", "instruction", "bgr", "upside_down", "transforms", "inherited", "depth_units"),
-    *("allow_missing_video", "skipped", "appends"),
+_MAX_LINES = 12  # of corrections, and of statistics
+
+# The keys of a recipe that say how its source was read. In a version that was built from another version they describe
+# the reading of that one, and not of the recording. So they are not compared between versions of the two kinds.
+_SOURCE_READING_KEYS = (
+    "state",
+    "action",
+    "instruction",
+    "bgr",
+    "upside_down",
+    "transforms",
+    "inherited",
+    "depth_units",
+    "allow_missing_video",
+    "skipped",
+    "appends",
 )
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How two versions differ. `roboshard diff` prints it as text, or with --json as these fields.
+
+    Attributes:
+        before: The first version, as STORE@ID.
+        after: The second version, as STORE@ID.
+        added: The numbers of the episodes that only `after` has.
+        removed: The numbers of the episodes that only `before` has.
+        changed: The numbers of the episodes that both have but that differ, by what differs: "split", "length",
+            "pictures", "instruction", or the name of a track (a numeric column, such as "action").
+        corrected: For each episode that was cut or relabelled, its "frames" or "instruction" before and after.
+        recipe: The build settings that differ.
+        statistics: The figures that differ, by keys such as "state[0].mean".
+        shared_bytes: The size of the files that both versions use.
+        removed_bytes: The size of the files that only `before` uses.
+        added_bytes: The size of the files that only `after` uses.
+    """
+
     before: str
     after: str
-    added: list[int]  # episode numbers
+    added: list[int]
     removed: list[int]
-    changed: dict[str, list[int]]  # by what differs: split, length, pictures, instruction, or a track
-    corrected: dict[int, Changes]  # for each of those with other frames or instructions: which
+    changed: dict[str, list[int]]
+    corrected: dict[int, Changes]
     recipe: Changes
     statistics: Changes
     shared_bytes: int
@@ -41,127 +74,190 @@ class Difference:
     added_bytes: int
 
     def __str__(self) -> str:
-        kinds = {"added": self.added, "removed": self.removed} | {f"other {k}": v for k, v in self.changed.items()}
-        episodes = [f"{kind}: {Ranges.of(found)} ({len(found):,})" for kind, found in kinds.items() if found]
-        corrections = [
-            f"episode {number}: {part} {was!r} -> {now!r}"
-            for number, changes in self.corrected.items()
-            for part, (was, now) in changes.items()
-        ]
-        episodes += _first_few(corrections)
-        recipe, statistics = ([f"{k}: {a} -> {b}" for k, (a, b) in c.items()] for c in (self.recipe, self.statistics))
-        sizes = {"shared": self.shared_bytes, "only before": self.removed_bytes, "only after": self.added_bytes}
-        parts = {"before": [self.before], "after": [self.after], "episodes": episodes, "recipe": recipe}
-        parts["statistics"] = _first_few(statistics)
-        parts["bytes"] = [", ".join(f"{format_bytes(size)} {words}" for words, size in sizes.items())]
-        return "\n".join(
-            f"{'' if place else label:<12}{line}"
-            for label, lines in parts.items()
-            for place, line in enumerate(lines or ["the same"])
+        sizes = (
+            f"{format_bytes(self.shared_bytes)} shared, {format_bytes(self.removed_bytes)} only before, "
+            f"{format_bytes(self.added_bytes)} only after"
         )
+        sections = {
+            "before": [self.before],
+            "after": [self.after],
+            "episodes": self._episode_lines() + _first_lines(self._correction_lines()),
+            "recipe": _change_lines(self.recipe),
+            "statistics": _first_lines(_change_lines(self.statistics)),
+            "bytes": [sizes],
+        }
+        output = []
+        for label, lines in sections.items():
+            for index, line in enumerate(lines or ["the same"]):
+                margin = label if index == 0 else ""
+                output.append(f"{margin:<12}{line}")
+        return "\n".join(output)
+
+    def _episode_lines(self) -> list[str]:
+        groups = {"added": self.added, "removed": self.removed}
+        for part, numbers in self.changed.items():
+            groups[f"other {part}"] = numbers
+        return [f"{label}: {Ranges.of(numbers)} ({len(numbers):,})" for label, numbers in groups.items() if numbers]
+
+    def _correction_lines(self) -> list[str]:
+        lines = []
+        for number, changes in self.corrected.items():
+            for part, (old, new) in changes.items():
+                lines.append(f"episode {number}: {part} {old!r} -> {new!r}")
+        return lines
 
 
-def _first_few(lines: list[str]) -> list[str]:
-    return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN:,} more, which --json lists"] * (len(lines) > _SHOWN)
+def _change_lines(changes: Changes) -> list[str]:
+    return [f"{key}: {old} -> {new}" for key, (old, new) in changes.items()]
 
 
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
-    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
-
-
-def _recipe(version: Version) -> dict[str, Any]:
-    manifest = version.manifest
-    source_format = manifest.source_format.removesuffix(" shards")
-    stated = {"source_format": source_format, "fps": manifest.fps, "skipped": manifest.exclusions}
-    layers = {
-        f"{name}.{key}": value
-        for name, layer in manifest.layers.items()
-        for key, value in asdict(replace(layer, shards=())).items()
-        if key not in ("shards", "index")
-    }
-    # What edits and appends did shows in the episodes.
-    own = {key: value for key, value in manifest.recipe.items() if key not in ("originals", "edits", "appended")}
-    edited = sorted(edit["episode"] for recipe in manifest.recipes() for edit in recipe.get("edits", ()))
-    stated |= {"edits": str(Ranges.of(edited)) or None, "appends": len(manifest.recipes()) - 1}
-    sizes = sorted({f"{camera.height}x{camera.width}" for camera in manifest.cameras})
-    stated["image_size"] = ", ".join(sizes) or None  # the same size can be asked for as "native"
-    return dict(msgspec.to_builtins(own | stated | layers))
-
-
-def _recipe_changes(before: Version, after: Version) -> Changes:
-    changes = _changes(_recipe(before), _recipe(after))
-    if before.manifest.is_derived == after.manifest.is_derived:
-        return changes
-    return {key: sides for key, sides in changes.items() if key not in _OF_READING}
-
-
-def _statistics(version: Version) -> dict[str, Any]:
-    return {
-        f"{track}[{place}].{field}": value
-        for track in ("state", "action")
-        for place, dimension in enumerate(getattr(version.manifest, track).dimensions)
-        for field, value in asdict(dimension).items()
-    }
-
-
-def _contents(version: Version, other: Version, episodes: Any) -> Iterator[dict[str, object]]:
-    """Each episode's parts that both versions have, in a form that is equal when they are."""
-    ours, theirs = version.manifest, other.manifest
-    tracks = [name for name in ours.tracks if name in theirs.tracks and ours.tracks[name] != theirs.tracks[name]]
-    if not np.array_equal(version.episodes, other.episodes):
-        tracks = [name for name in ours.tracks if name in theirs.tracks]
-    names, others = ([field.name for field in manifest.fields] for manifest in (ours, theirs))
-    fields = [names.index(name) for name in sorted({*names} & {*others})]
-    texts = np.array(version.instructions(), object)
-    for _, start, length, first_frame, split, _ in episodes.tolist():
-        content: dict[str, object] = {"split": split, "length": (first_frame, length)}
-        content |= {name: version.track(name).span(start, start + length).tobytes() for name in tracks}
-        content["instruction"] = texts[version.track("instruction").span(start, start + length)].tolist()
-        yield content | {"pictures": version.index.span(start, start + length)["xxh3"][:, fields].tobytes()}
-
-
-def _editable(content: dict[str, Any]) -> dict[str, str]:
-    first, length = content["length"]
-    return {"frames": f"{first}:{first + length}", "instruction": " > ".join(dict.fromkeys(content["instruction"]))}
+def _first_lines(lines: list[str]) -> list[str]:
+    if len(lines) <= _MAX_LINES:
+        return lines
+    return [*lines[:_MAX_LINES], f"and {len(lines) - _MAX_LINES:,} more, which --json lists"]
 
 
 def compare(before: Version, after: Version) -> Difference:
-    """Episodes are matched by uid. Pictures are compared by their checksums, so no shard is read."""
-    old, new = before.episodes, after.episodes
-    _, in_old, in_new = np.intersect1d(old["uid"], new["uid"], return_indices=True)
+    """Compare two versions, which may be in different stores. Their episodes are paired by uid."""
+    _, rows_before, rows_after = np.intersect1d(before.episodes["uid"], after.episodes["uid"], return_indices=True)
+    common_numbers = after.episodes["number"][rows_after].tolist()
+    old_contents = _episode_contents(before, before.episodes[rows_before], other=after)
+    new_contents = _episode_contents(after, after.episodes[rows_after], other=before)
+
     changed = defaultdict(list)
     corrected = {}
-    pairs = zip(_contents(before, after, old[in_old]), _contents(after, before, new[in_new]), strict=True)
-    for number, (was, now) in zip(new["number"][in_new].tolist(), pairs, strict=True):
-        for part in ["length"] if was["length"] != now["length"] else _changes(was, now):
+    for number, old, new in zip(common_numbers, old_contents, new_contents, strict=True):
+        # An episode that was cut differs in every other part too, which is not worth listing.
+        changed_parts = ["length"] if old["length"] != new["length"] else list(_changes(old, new))
+        for part in changed_parts:
             changed[part].append(number)
-        if corrections := _changes(_editable(was), _editable(now)):
+        corrections = _changes(_editable_parts(old), _editable_parts(new))
+        if corrections:
             corrected[number] = corrections
-    had, has = before.files(), after.files()
-    shared = sum(has[path].size for path in had.keys() & has.keys())
+
+    old_files = before.files()
+    new_files = after.files()
+    shared_bytes = sum(new_files[path].size for path in old_files.keys() & new_files.keys())
     return Difference(
-        str(before),
-        str(after),
-        np.delete(new["number"], in_new).tolist(),
-        np.delete(old["number"], in_old).tolist(),
-        {part: sorted(numbers) for part, numbers in changed.items()},
-        dict(sorted(corrected.items())),
-        _recipe_changes(before, after),
-        _changes(_statistics(before), _statistics(after)),
-        shared,
-        *(sum(blob.size for blob in files.values()) - shared for files in (had, has)),
+        before=str(before),
+        after=str(after),
+        added=np.delete(after.episodes["number"], rows_after).tolist(),
+        removed=np.delete(before.episodes["number"], rows_before).tolist(),
+        changed={part: sorted(numbers) for part, numbers in changed.items()},
+        corrected=dict(sorted(corrected.items())),
+        recipe=_recipe_changes(before, after),
+        statistics=_changes(_flat_statistics(before), _flat_statistics(after)),
+        shared_bytes=shared_bytes,
+        removed_bytes=sum(blob.size for blob in old_files.values()) - shared_bytes,
+        added_bytes=sum(blob.size for blob in new_files.values()) - shared_bytes,
     )
 
 
-def _declare_diff(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="REF")
-    parser.add_argument("after", metavar="REF")
-    parser.add_argument("--json", action="store_true", help="print every change as JSON")
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
+    """A key that one side lacks counts as None there."""
+    changes = {}
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            changes[key] = (before.get(key), after.get(key))
+    return changes
 
 
-def _diff(arguments: argparse.Namespace) -> None:
+def _tracks_to_compare(version: Version, other: Version) -> list[str]:
+    """The tracks that both versions have, less those that cannot differ in any episode."""
+    tracks = version.manifest.tracks
+    other_tracks = other.manifest.tracks
+    common = [name for name in tracks if name in other_tracks]
+    if not np.array_equal(version.episodes, other.episodes):
+        return common
+    return [name for name in common if tracks[name] != other_tracks[name]]  # these compare by their hashes
+
+
+def _episode_contents(version: Version, episodes: Array, other: Version) -> Iterator[dict[str, Any]]:
+    """Yield each episode's parts by name, as values that are equal between two versions if the parts are.
+
+    `episodes` are rows of the version's table of episodes. Only tracks and cameras that `other` has too are included.
+    """
+    tracks = _tracks_to_compare(version, other)
+    field_names = [field.name for field in version.manifest.fields]  # one for each camera and each depth map
+    other_field_names = {field.name for field in other.manifest.fields}
+    field_positions = [field_names.index(name) for name in sorted(other_field_names.intersection(field_names))]
+    texts = np.array(version.instructions(), object)
+
+    for start, length, first_frame, split in episodes[["start", "length", "first_frame", "split"]].tolist():
+        stop = start + length
+        content = {"split": split, "length": (first_frame, length)}
+        for name in tracks:
+            content[name] = version.track(name).span(start, stop).tobytes()
+        # This track holds positions in each version's own list of texts, so the texts are compared instead.
+        content["instruction"] = texts[version.track("instruction").span(start, stop)].tolist()
+        content["pictures"] = version.index.span(start, stop)["xxh3"][:, field_positions].tobytes()
+        yield content
+
+
+def _editable_parts(content: dict[str, Any]) -> dict[str, str]:
+    """The parts of an episode's content that `build --edits` can change, as text."""
+    first_frame, length = content["length"]
+    distinct_instructions = dict.fromkeys(content["instruction"])
+    return {"frames": f"{first_frame}:{first_frame + length}", "instruction": " > ".join(distinct_instructions)}
+
+
+def _flat_recipe(version: Version) -> dict[str, Any]:
+    """How a version was built, as one level of keys with plain values."""
+    manifest = version.manifest
+    # What edits and appends did shows in the episodes, so they are only summed up below.
+    flat = {key: value for key, value in manifest.recipe.items() if key not in ("originals", "edits", "appended")}
+    edited_episodes = []
+    for recipe in manifest.recipes():
+        edited_episodes += [edit["episode"] for edit in recipe.get("edits", ())]
+    # The stored sizes replace the size that was asked for, since "native" and a number can mean the same.
+    image_sizes = sorted({f"{camera.height}x{camera.width}" for camera in manifest.cameras})
+    flat |= {
+        "source_format": manifest.source_format.removesuffix(" shards"),
+        "fps": manifest.fps,
+        "skipped": manifest.exclusions,
+        "edits": str(Ranges.of(edited_episodes)) or None,
+        "appends": len(manifest.recipes()) - 1,
+        "image_size": ", ".join(image_sizes) or None,
+    }
+    for name, layer in manifest.layers.items():
+        for key, value in asdict(replace(layer, shards=())).items():
+            if key not in ("shards", "index"):
+                flat[f"{name}.{key}"] = value
+    return dict(msgspec.to_builtins(flat))
+
+
+def _recipe_changes(before: Version, after: Version) -> Changes:
+    changes = _changes(_flat_recipe(before), _flat_recipe(after))
+    if before.manifest.is_derived == after.manifest.is_derived:
+        return changes
+    return {key: change for key, change in changes.items() if key not in _SOURCE_READING_KEYS}
+
+
+def _flat_statistics(version: Version) -> dict[str, Any]:
+    """Each figure of each dimension, by keys such as "state[0].mean"."""
+    flat = {}
+    for track, statistics in (("state", version.manifest.state), ("action", version.manifest.action)):
+        for position, dimension in enumerate(statistics.dimensions):
+            for name, value in asdict(dimension).items():
+                flat[f"{track}[{position}].{name}"] = value
+    return flat
+
+
+def _declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="BEFORE", help="The first version: STORE, STORE@tag or STORE@id.")
+    parser.add_argument("after", metavar="AFTER", help="The second version, which may be in another store.")
+    parser.add_argument("--json", action="store_true", help="Print every change as JSON.")
+
+
+def _run(arguments: argparse.Namespace) -> None:
     difference = compare(load_version(arguments.before), load_version(arguments.after))
     show(json.dumps(asdict(difference), indent=2) if arguments.json else difference)
 
 
-DIFF = Command("Show what changed from one version to another.", _declare_diff, _diff)
+DIFF = Command(
+    usage="BEFORE AFTER [--json]",
+    description="Show what changed from one version to another: episodes, build settings, statistics and bytes.",
+    examples=[Example("Compare a tagged version with the latest.", "stores/arm@paper stores/arm")],
+    declare=_declare,
+    run=_run,
+)

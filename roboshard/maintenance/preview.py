@@ -1,9 +1,15 @@
-"""Drawing an episode as it lies in the shards, as a contact sheet or a video."""
+"""Drawing an episode from the shards, as a contact sheet (a grid of evenly spaced steps) or as a video.
+
+Every page has a title and the instruction at the top, then the pictures, then a plot of the action with its legend.
+The command `roboshard preview` is in pipeline/preview.py, since it can also decode latents. All sizes are in pixels.
+"""
 
 import colorsys
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -15,129 +21,239 @@ from roboshard.store.origins import Origins
 from roboshard.store.playback import Playback
 from roboshard.transforms.geometry import Pixels, centre
 
-_COLUMNS = 8  # of a contact sheet
-_LINE, _MARGIN, _CURVES = 20, 8, 160  # pixels
-_MOST_CURVES = 32
-_HALFWAY = 1000.0  # the millimetres that are shown in green
-_INK, _FAINT = (30, 30, 30), (170, 170, 170)
+_FONT_SIZE = 14
+_LINE_HEIGHT = 20
+_MARGIN = 8
+_PICTURES_TOP = 2 * _LINE_HEIGHT + 2 * _MARGIN  # below the title and the instruction
+_PICTURE_GAP = 2
+_PLOT_HEIGHT = 160
+_PLOT_PADDING = 4
+_BLACK = (30, 30, 30)
+_GREY = (170, 170, 170)
+
+_MAX_CURVES = 32
+_MAX_NAME_LENGTH = 30
+_MAX_INSTRUCTION_LENGTH = 400
+
+_SHEET_COLUMNS = 8
+_SHEET_PICTURE_WIDTH = 160
+_VIDEO_PICTURE_HEIGHT = 288
+_MIN_VIDEO_WIDTH = 640
+_FALLBACK_FPS = 10  # for a version whose source gave no rate
+
+_GREEN_DEPTH = 1000.0  # millimetres; nearer is redder, and farther is bluer
+_BLUE_HUE = 170.0  # on Pillow's scale of 0 to 255, where red is 0
 
 
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in ("NotoSansCJK-Regular.ttc", "DejaVuSans.ttf"):  # Pillow's own has Latin letters only
+class _Box(NamedTuple):
+    """Where a picture goes, counted from the corner of the page's area for pictures. Its label takes one line more."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+class _SheetRow(NamedTuple):
+    camera: Camera
+    name: str
+    pictures: Sequence[Pixels | None]  # one for each column, or None where the video was missing
+
+
+def _load_font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    for name in ("NotoSansCJK-Regular.ttc", "DejaVuSans.ttf"):  # Pillow's own font has Latin letters only
         with contextlib.suppress(OSError):
-            return ImageFont.truetype(name, 14)
-    return ImageFont.load_default(14)
+            return ImageFont.truetype(name, _FONT_SIZE)
+    return ImageFont.load_default(_FONT_SIZE)
 
 
-class _Page:
-    """A title, the instruction, room for pictures, and the action's curves, each scaled to its own range."""
+def _title(episode: Playback) -> str:
+    version = episode.version
+    title = f"{version.name}@{version.id[:12]}, episode {episode.number} ({episode.split}), {episode.length:,} steps"
+    origin = Origins.of_version(version).find(episode.number)
+    if origin:
+        source_name = origin.source.rstrip("/").rpartition("/")[2]
+        title += f"; episode {origin.episode} of {source_name}"
+    return title
 
-    def __init__(self, episode: Playback, width: int, picture_height: int) -> None:
-        self._episode, self._font, self._width = episode, _font(), width
-        action = episode.track("action")[:, :_MOST_CURVES]
-        self.top = 2 * _LINE + 2 * _MARGIN
-        self._floor = self.top + picture_height + _MARGIN + _CURVES
-        names = episode.version.manifest.action.names[:_MOST_CURVES]
-        across = max(1, width // round(2 * _MARGIN + max(self._font.getlength(name[:30]) for name in names)))
-        height = self._floor + 2 * _MARGIN + _LINE * -(-len(names) // across)
-        self._blank = Image.new("RGB", (width + 2 * _MARGIN, height), "white")
-        draw = ImageDraw.Draw(self._blank)
-        title = f"{episode.version.name}@{episode.version.id[:12]}, episode {episode.number} ({episode.split})"
-        origin = Origins.of_version(episode.version).find(episode.number)
-        recorded = f"; episode {origin.episode} of {origin.source.rstrip('/').rpartition('/')[2]}" if origin else ""
-        draw.text((_MARGIN, _MARGIN), f"{title}, {episode.length:,} steps{recorded}", _INK, self._font)
-        draw.rectangle((_MARGIN, self._floor - _CURVES, _MARGIN + width, self._floor), outline=_FAINT)
-        low, spread = action.min(0), np.ptp(action, axis=0)
-        levels = np.divide(action - low, spread, out=np.full(action.shape, 0.5), where=spread > 0)
-        for place, name in enumerate(names):
-            red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(place * 0.618 % 1, 0.85, 0.75))
-            points = [(self._x(step), self._floor - 4 - y * (_CURVES - 8)) for step, y in enumerate(levels[:, place])]
-            draw.line(points, (red, green, blue), 2)
-            corner = (_MARGIN + place % across * (width // across), self._floor + _MARGIN + place // across * _LINE)
-            draw.text(corner, name[:30], (red, green, blue), self._font)
+
+def _curve_colour(dimension: int) -> tuple[int, int, int]:
+    hue = dimension * 0.618 % 1  # steps of the golden ratio keep any number of hues apart
+    red, green, blue = colorsys.hsv_to_rgb(hue, 0.85, 0.75)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+class _PageLayout:
+    """Makes the pages of one episode. What they all share, which is the title and the plot, is drawn only once."""
+
+    def __init__(self, episode: Playback, width: int, pictures_height: int) -> None:
+        """`width` and `pictures_height` are the size of the area for pictures, with their labels."""
+        self._episode = episode
+        self._font = _load_font()
+        self._width = width
+        self._plot_top = _PICTURES_TOP + pictures_height + _MARGIN
+        self._plot_bottom = self._plot_top + _PLOT_HEIGHT
+
+        names = [name[:_MAX_NAME_LENGTH] for name in episode.version.manifest.action.names[:_MAX_CURVES]]
+        legend_entry_width = round(2 * _MARGIN + max(self._font.getlength(name) for name in names))
+        legend_columns = max(1, width // legend_entry_width)
+        legend_rows = math.ceil(len(names) / legend_columns)
+        page_height = self._plot_bottom + 2 * _MARGIN + _LINE_HEIGHT * legend_rows
+
+        self._background = Image.new("RGB", (width + 2 * _MARGIN, page_height), "white")
+        draw = ImageDraw.Draw(self._background)
+        draw.text((_MARGIN, _MARGIN), _title(episode), _BLACK, self._font)
+        self._draw_plot(draw, names, legend_columns)
+
+    def _draw_plot(self, draw: ImageDraw.ImageDraw, names: Sequence[str], legend_columns: int) -> None:
+        """A curve for each dimension of the action, scaled to its own range. A constant one runs through the middle."""
+        draw.rectangle((_MARGIN, self._plot_top, _MARGIN + self._width, self._plot_bottom), outline=_GREY)
+        action = self._episode.track("action")[:, :_MAX_CURVES]
+        spread = np.ptp(action, axis=0)
+        levels = np.divide(action - action.min(axis=0), spread, out=np.full(action.shape, 0.5), where=spread > 0)
+        y = self._plot_bottom - _PLOT_PADDING - levels * (_PLOT_HEIGHT - 2 * _PLOT_PADDING)  # (steps, dimensions)
+
+        for dimension, name in enumerate(names):
+            colour = _curve_colour(dimension)
+            points = [(self._x(step), y[step, dimension]) for step in range(len(y))]
+            draw.line(points, colour, width=2)
+            row, column = divmod(dimension, legend_columns)
+            left = _MARGIN + column * (self._width // legend_columns)
+            top = self._plot_bottom + _MARGIN + row * _LINE_HEIGHT
+            draw.text((left, top), name, colour, self._font)
 
     def _x(self, step: int) -> float:
         return _MARGIN + self._width * step / max(1, self._episode.length - 1)
 
-    def draw(self, instruction: str, steps: Sequence[int]) -> Image.Image:
-        """A fresh copy, with a line at each of these steps."""
-        page = self._blank.copy()
+    def new_page(self, instruction: str, marked_steps: Sequence[int]) -> Image.Image:
+        """A page without pictures, whose plot has a vertical line at each of the marked steps."""
+        page = self._background.copy()
         draw = ImageDraw.Draw(page)
-        draw.text(
-            (_MARGIN, _MARGIN + _LINE), " ".join(instruction.split())[:400] or "(no instruction)", _INK, self._font
-        )
-        for step in steps:
-            draw.line((self._x(step), self._floor - _CURVES, self._x(step), self._floor), _INK)
+        one_line = " ".join(instruction.split())[:_MAX_INSTRUCTION_LENGTH]
+        draw.text((_MARGIN, _MARGIN + _LINE_HEIGHT), one_line or "(no instruction)", _BLACK, self._font)
+        for step in marked_steps:
+            x = self._x(step)
+            draw.line((x, self._plot_top, x, self._plot_bottom), _BLACK)
         return page
 
-    def paste(self, page: Image.Image, picture: Pixels | None, box: tuple[int, int, int, int], label: str) -> None:
-        """`box` is left, top, width and height, within the room for pictures. The label takes a line more."""
-        left, top = _MARGIN + box[0], self.top + box[1]
-        if picture is not None:
-            fitted = Image.fromarray(picture).resize((box[2] - 2, box[3] - 2), Image.Resampling.BILINEAR)
-            page.paste(fitted, (left, top + _LINE))
-        ImageDraw.Draw(page).text((left, top), label + ": no video" * (picture is None), _INK, self._font)
+    def add_picture(self, page: Image.Image, picture: Pixels | None, box: _Box, label: str) -> None:
+        """Draw a label on the page, and below it the picture, scaled to fill its box."""
+        left = _MARGIN + box.left
+        top = _PICTURES_TOP + box.top
+        if picture is None:
+            label += ": no video"
+        else:
+            size = (box.width - _PICTURE_GAP, box.height - _PICTURE_GAP)
+            page.paste(Image.fromarray(picture).resize(size, Image.Resampling.BILINEAR), (left, top + _LINE_HEIGHT))
+        ImageDraw.Draw(page).text((left, top), label, _BLACK, self._font)
 
 
-def _shaded(depth: Array) -> Pixels:
-    """Red is near and blue far, on one scale for every step. Black is unknown."""
-    hue = 170.0 * depth / (depth + _HALFWAY)
-    channels = (hue, np.full(depth.shape, 220), 255 * (depth > 0))
-    return np.asarray(Image.merge("HSV", [Image.fromarray(each.astype(np.uint8)) for each in channels]).convert("RGB"))
+def _colour_depth(depth: Array) -> Pixels:
+    """A depth map (H, W) in millimetres as RGB. Red is near, blue is far and black is unknown, on a fixed scale."""
+    hue = _BLUE_HUE * depth / (depth + _GREEN_DEPTH)
+    saturation = np.full(depth.shape, 220)
+    brightness = np.where(depth > 0, 255, 0)
+    channels = [Image.fromarray(channel.astype(np.uint8)) for channel in (hue, saturation, brightness)]
+    return np.asarray(Image.merge("HSV", channels).convert("RGB"))
+
+
+def _as_rgb(array: Array | None) -> Pixels | None:
+    if array is not None and array.ndim == 2:  # a depth map has no axis of channels
+        return _colour_depth(array)
+    return array
 
 
 def drawn_fields(episode: Playback, steps: Sequence[int]) -> Iterator[list[Pixels | None]]:
-    """Every field as RGB."""
-    for arrays in episode.fields(steps, range(len(episode.version.manifest.fields))):
-        yield [_shaded(array) if array is not None and array.ndim == 2 else array for array in arrays]
+    """Read the pictures and depth maps of some steps, all as RGB.
+
+    Args:
+        episode: The episode to read.
+        steps: The steps, counted from the episode's first.
+
+    Yields:
+        For each step, uint8 (H, W, 3) for each camera and then each depth map, or None where its video was missing.
+    """
+    all_fields = range(len(episode.version.manifest.fields))
+    for arrays in episode.fields(steps, all_fields):
+        yield [_as_rgb(array) for array in arrays]
+
+
+def _other_side(side: int, numerator: int, denominator: int) -> int:
+    """A picture's second side for an aspect ratio, within bounds that keep an odd shape from spoiling the page."""
+    return min(max(round(side * numerator / denominator), 8), 4 * side)
+
+
+def _column_positions(count: int) -> list[int]:
+    """Evenly spaced positions among `count`, from the first to the last, one for each column of a sheet."""
+    positions: list[int] = np.unique(np.linspace(0, count - 1, _SHEET_COLUMNS).round().astype(int)).tolist()
+    return positions
+
+
+def _draw_sheet(episode: Playback, instruction: str, steps: Sequence[int], rows: Sequence[_SheetRow]) -> Image.Image:
+    """A grid with a column for each step. Each picture is labelled with its frame's number in the recording."""
+    width = _SHEET_PICTURE_WIDTH
+    heights = [_other_side(width, row.camera.height, row.camera.width) for row in rows]
+    tops = [sum(heights[:index]) + _LINE_HEIGHT * index for index in range(len(rows))]
+    layout = _PageLayout(episode, _SHEET_COLUMNS * width, sum(heights) + _LINE_HEIGHT * len(rows))
+    page = layout.new_page(instruction, steps)
+    for row, top, height in zip(rows, tops, heights, strict=True):
+        for column, (step, picture) in enumerate(zip(steps, row.pictures, strict=True)):
+            label = str(episode.first_frame + step)
+            if column == 0:
+                label += f"  {row.name}"
+            layout.add_picture(page, picture, _Box(column * width, top, width, height), label)
+    return page
 
 
 def contact_sheet(episode: Playback) -> Image.Image:
-    cameras = [field.camera for field in episode.version.manifest.fields]
-    side = 160
-    steps = np.unique(np.linspace(0, episode.length - 1, _COLUMNS).round().astype(int)).tolist()
-    heights = [min(max(round(side * camera.height / camera.width), 8), 4 * side) for camera in cameras]
-    layout = _Page(episode, _COLUMNS * side, sum(heights) + _LINE * len(heights))
-    page = layout.draw("  >  ".join(dict.fromkeys(episode.instructions())), steps)
-    for column, (step, pictures) in enumerate(zip(steps, drawn_fields(episode, steps), strict=True)):
-        for row, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
-            label = f"{episode.first_frame + step}" + f"  {camera.name}" * (column == 0)
-            layout.paste(page, picture, (column * side, sum(heights[:row]) + _LINE * row, side, heights[row]), label)
-    return page
+    """Draw up to eight evenly spaced steps of an episode, with a row for each camera and each depth map."""
+    steps = _column_positions(episode.length)
+    pictures_by_step = list(drawn_fields(episode, steps))
+    rows = []
+    for index, field in enumerate(episode.version.manifest.fields):
+        rows.append(_SheetRow(field.camera, field.camera.name, [pictures[index] for pictures in pictures_by_step]))
+    distinct_instructions = dict.fromkeys(episode.instructions())
+    return _draw_sheet(episode, "  >  ".join(distinct_instructions), steps, rows)
 
 
 def comparison_sheet(episode: Playback, steps: range, decoded: Mapping[Camera, Pixels]) -> Image.Image:
-    """For each camera its frames at these steps, as far as the version has them, and below those the decoded ones."""
-    side = 160
-    shown = np.unique(np.linspace(0, len(steps) - 1, _COLUMNS).round().astype(int)).tolist()
-    stored = [camera.name for camera in episode.version.manifest.cameras]
-    frames = list(episode.pictures([steps[place] for place in shown]))
-    rows: list[tuple[Camera, str, list[Pixels | None]]] = []
+    """Draw frames that were decoded from latents, each camera's below its stored frames if the version has those.
+
+    Args:
+        episode: The episode that the latents are of.
+        steps: The steps that the decoded frames stand for, counted from the episode's first.
+        decoded: For each camera, uint8 (frames, H, W, 3), with a frame for each of those steps.
+    """
+    positions = _column_positions(len(steps))
+    shown_steps = [steps[position] for position in positions]
+    stored_names = [camera.name for camera in episode.version.manifest.cameras]
+    pictures_by_step = list(episode.pictures(shown_steps))
+    rows = []
     for camera, video in decoded.items():
-        if camera.name in stored:
-            rows.append((camera, camera.name, [pictures[stored.index(camera.name)] for pictures in frames]))
-        rows.append((camera, f"{camera.name}, decoded", [video[place] for place in shown]))
-    heights = [min(max(round(side * camera.height / camera.width), 8), 4 * side) for camera, _, _ in rows]
-    layout = _Page(episode, _COLUMNS * side, sum(heights) + _LINE * len(heights))
-    page = layout.draw(episode.instructions()[steps[0]], [steps[place] for place in shown])
-    for row, (_, name, pictures) in enumerate(rows):
-        for column, (place, picture) in enumerate(zip(shown, pictures, strict=True)):
-            label = f"{episode.first_frame + steps[place]}" + f"  {name}" * (column == 0)
-            layout.paste(page, picture, (column * side, sum(heights[:row]) + _LINE * row, side, heights[row]), label)
-    return page
+        if camera.name in stored_names:
+            index = stored_names.index(camera.name)
+            rows.append(_SheetRow(camera, camera.name, [pictures[index] for pictures in pictures_by_step]))
+        rows.append(_SheetRow(camera, f"{camera.name}, decoded", [video[position] for position in positions]))
+    return _draw_sheet(episode, episode.instructions()[steps[0]], shown_steps, rows)
 
 
 def write_video(episode: Playback, path: Path) -> None:
-    from roboshard.video_file import VideoFile
+    """Write an episode as an .mp4 file, with a page for each step and the cameras side by side."""
+    from roboshard.video_file import VideoFile  # it needs PyAV, which the base install leaves out
 
-    cameras = [field.camera for field in episode.version.manifest.fields]
-    side = 288
-    widths = [min(max(round(side * camera.width / camera.height), 8), 4 * side) for camera in cameras]
-    layout, said = _Page(episode, max(640, sum(widths)), (side + _LINE) * bool(cameras)), episode.instructions()
-    with new_file(path) as draft, VideoFile(draft, episode.version.manifest.fps or 10, keyframes=30) as video:
+    manifest = episode.version.manifest
+    cameras = [field.camera for field in manifest.fields]
+    height = _VIDEO_PICTURE_HEIGHT
+    widths = [_other_side(height, camera.width, camera.height) for camera in cameras]
+    boxes = [_Box(sum(widths[:index]), 0, width, height) for index, width in enumerate(widths)]
+    pictures_height = height + _LINE_HEIGHT if cameras else 0
+    layout = _PageLayout(episode, max(_MIN_VIDEO_WIDTH, sum(widths)), pictures_height)
+    instructions = episode.instructions()
+
+    with new_file(path) as draft, VideoFile(draft, manifest.fps or _FALLBACK_FPS, keyframes=30) as video:
         for step, pictures in enumerate(drawn_fields(episode, range(episode.length))):
-            page = layout.draw(said[step], [step])
-            for place, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
-                label = f"{episode.first_frame + step}  {camera.name}"
-                layout.paste(page, picture, (sum(widths[:place]), 0, widths[place], side), label)
-            video.add(centre(np.asarray(page), (page.height + 1 & ~1, page.width + 1 & ~1)))  # as most players need
+            page = layout.new_page(instructions[step], [step])
+            for camera, picture, box in zip(cameras, pictures, boxes, strict=True):
+                layout.add_picture(page, picture, box, f"{episode.first_frame + step}  {camera.name}")
+            even_size = (page.height + page.height % 2, page.width + page.width % 2)  # as most players need
+            video.add(centre(np.asarray(page), even_size))

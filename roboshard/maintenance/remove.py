@@ -1,156 +1,144 @@
-"""`roboshard remove` and `gc`, the only code that deletes published files."""
+"""`roboshard remove`: taking versions out of a store.
+
+It deletes only a version's manifest, provenance and tags. Other versions may share its shards, so those stay until
+`roboshard gc` finds that nothing needs them. Nothing but these two commands deletes a published file.
+"""
 
 import argparse
-import contextlib
 import re
 import time
-from collections import Counter
 from datetime import datetime
 
-from roboshard.cli import Command, show
-from roboshard.cli.progress import format_bytes
+from roboshard.cli import Command, Example, show
 from roboshard.errors import ConfigError, StoreError
-from roboshard.store import Store, damage, receipts, scans, split_reference
+from roboshard.store import Store, split_reference
 from roboshard.store.leases import Lease
-from roboshard.store.receipts import Receipt
-from roboshard.store.storage import FileInfo
 
-_OURS = re.compile(r"shards/[0-9a-f]{64}\.tar|objects/[0-9a-f]{64}\.(npy|json)|provenance/[0-9a-f]{64}\.json")
+_AGE = re.compile(r"(?P<count>\d{1,6}(\.\d+)?) *(?P<unit>min(utes?)?|h(ours?)?|d(ays?)?|w(eeks?)?)")
+_SECONDS_IN_UNIT = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # by the unit's first letter
 
 
-def remove_version(store: Store, name: str, force: bool) -> str:
-    """Delete a manifest, and return its id. Its shards stay until a gc."""
-    id = store.resolve(name)
-    if not store.storage.stat(f"versions/{id}.json"):
-        raise StoreError(f"{store.storage.location} has no version {id}.")
+def remove_version(store: Store, tag_or_id: str, force: bool) -> str:
+    """Remove one version.
+
+    Args:
+        store: The store that has it.
+        tag_or_id: A tag, an id, or the start of an id.
+        force: Whether a version that has tags is removed too, together with its tags.
+
+    Returns:
+        The version's whole id.
+
+    Raises:
+        StoreError: The store has no such version.
+        ConfigError: The version has a tag, and `force` is false.
+    """
+    version_id = store.resolve(tag_or_id)
+    if not store.storage.stat(f"versions/{version_id}.json"):
+        raise StoreError(f"{store.storage.location} has no version {version_id}.")
     with Lease(store.storage, "delete"):
-        tags = [tag for tag, named in store.tags().items() if named == id]
+        tags = [tag for tag, tagged_id in store.tags().items() if tagged_id == version_id]
         if tags and not force:
-            raise ConfigError(f"{id} is tagged {', '.join(tags)}. --force removes the version with its tags.")
+            raise ConfigError(f"{version_id} is tagged {', '.join(tags)}. --force removes the version with its tags.")
         for tag in tags:
             store.storage.delete(f"tags/{tag}")
-        _delete(store, id)
-    return id
-
-
-def _delete(store: Store, id: str) -> None:
-    for path in (f"versions/{id}.json", f"provenance/{id}.json"):
-        store.storage.delete(path)
-
-
-def _age(store: Store, id: str) -> float:
-    """In seconds, since the date that `versions` shows. Without one, since its manifest was written."""
-    created = store.provenance(id).created
-    made = datetime.fromisoformat(created).timestamp() if created else store.storage.modified(f"versions/{id}.json")
-    return time.time() - (made or time.time())
+        _delete_manifest(store, version_id)
+    return version_id
 
 
 def remove_untagged(store: Store, older_than: float) -> list[str]:
-    """Delete the manifests that no tag names and that are over so many seconds old, and return their ids."""
+    """Remove the versions that have no tag.
+
+    Args:
+        store: The store to remove them from.
+        older_than: Only versions that are over so many seconds old are removed. With 0 their age does not matter.
+
+    Returns:
+        The ids of the versions that were removed.
+
+    Raises:
+        StoreError: The store has no version, or a tag is damaged.
+        ConfigError: No version has a tag, so none would be left.
+    """
     if not store.ids():
         raise StoreError(f"There is no store at {store.storage.location}, or no build of it has finished.")
     with Lease(store.storage, "delete"):
-        tagged = set(map(store.read_tag, store.tag_names()))  # which fails for a damaged one
-        if not tagged:
+        # `read_tag` raises for a damaged tag, whose version would otherwise pass for untagged.
+        tagged_ids = {store.read_tag(tag) for tag in store.tag_names()}
+        if not tagged_ids:
             raise ConfigError("No version of this store has a tag, so all would go. Tag the one to keep.")
-        ids = [id for id in store.ids() if id not in tagged and (not older_than or _age(store, id) > older_than)]
-        for id in ids:
-            _delete(store, id)
-    return ids
+        version_ids = [version_id for version_id in store.ids() if version_id not in tagged_ids]
+        if older_than:
+            version_ids = [version_id for version_id in version_ids if _age(store, version_id) > older_than]
+        for version_id in version_ids:
+            _delete_manifest(store, version_id)
+    return version_ids
 
 
-def _needed(store: Store) -> set[str]:
-    """Raises unless every version can be read, since the files of one that cannot are not known."""
-    try:
-        ids = {*store.ids(), *map(store.read_tag, store.tag_names())}
-        return {path for id in ids for path in (*store.open(id).files(), f"provenance/{id}.json")}
-    except StoreError as error:
-        raise StoreError(f"{error} Nothing is collected until that is mended or removed.") from None
+def _delete_manifest(store: Store, version_id: str) -> None:
+    store.storage.delete(f"versions/{version_id}.json")
+    store.storage.delete(f"provenance/{version_id}.json")
 
 
-def _is_of_use(receipt: Receipt | None, needed: set[str], has_skipped: bool) -> bool:
-    """Whether it spares a rerun of some version's build a shard. One of text embeddings only repeats a table."""
-    if receipt is None:
-        return False
-    return receipt.shard.path in needed if receipt.shard else bool(receipt.faults) and has_skipped
+def _age(store: Store, version_id: str) -> float:
+    """Seconds since the date that `roboshard versions` shows, or without one since the manifest was written."""
+    created = store.provenance(version_id).created
+    timestamp: float | None
+    if created:
+        timestamp = datetime.fromisoformat(created).timestamp()
+    else:
+        timestamp = store.storage.modified(f"versions/{version_id}.json")
+    return time.time() - timestamp if timestamp else 0.0
 
 
-def _garbage(store: Store) -> list[FileInfo]:
-    """Receipts first, so that none outlives its shard."""
-    storage = store.storage
-    stored = [file for folder in ("shards", "objects", "provenance") for file in storage.list(folder)]
-    needed = _needed(store)
-    has_skipped = any(store.open(id).manifest.exclusions for id in store.ids())
-    useless = {path for path, receipt in receipts.load_all(storage) if not _is_of_use(receipt, needed, has_skipped)}
-    useless |= {f"{damage.MARKS}/{path}" for path in damage.marked(storage) - needed}
-    work = [file for folder in (receipts.FOLDER, damage.MARKS) for file in storage.list(folder) if file.path in useless]
-    work += storage.list(scans.FOLDER)
-    return work + [file for file in stored if file.path not in needed and _OURS.fullmatch(file.path)]
-
-
-def collect(store: Store, delete: bool) -> list[FileInfo]:
-    """The files that no manifest names. Without `delete`, nothing in the store changes."""
-    storage = store.storage
-    if not any(any(storage.list(folder)) for folder in ("versions", "shards", "work")):
-        raise StoreError(f"There is no store at {storage.location}, or it is empty.")
-    with Lease(storage, "delete") if delete else contextlib.nullcontext() as lease:
-        garbage = _garbage(store)
-        if lease:
-            lease.sweep()
-            for file in garbage:
-                lease.check()
-                storage.delete(file.path)
-    return garbage
-
-
-def _declare_remove(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="STORE@ID", help="or STORE, with --untagged")
-    parser.add_argument("--untagged", action="store_true", help="every version that has no tag")
-    parser.add_argument("--older-than", metavar="30d", help="only those of them; in minutes, hours, days or weeks")
-    parser.add_argument("--force", action="store_true", help="even if it is tagged; the tags go with it")
-
-
-def _seconds(age: str) -> float:
-    match = re.fullmatch(
-        r"(\d{1,6}(?:\.\d+)?) *(min(?:utes?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)", age.strip().lower()
-    )
+def _parse_age(age: str) -> float:
+    """Seconds, from text such as "30d"."""
+    match = _AGE.fullmatch(age.strip().lower())
     if not match:
         raise ConfigError(f"--older-than must be like 90min, 12h, 30d or 4w, not {age!r}.")
-    return float(match[1]) * {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}[match[2][0]]
+    return float(match["count"]) * _SECONDS_IN_UNIT[match["unit"][0]]
 
 
-def _remove(arguments: argparse.Namespace) -> None:
-    location, name = split_reference(arguments.ref)
+def _declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ref", metavar="REF", help="The version, as STORE@id or STORE@tag. With --untagged, a STORE.")
+    parser.add_argument("--force", action="store_true", help="Remove the version even if it has tags, and them too.")
+    parser.add_argument("--untagged", action="store_true", help="Remove every version that has no tag.")
+    parser.add_argument(
+        "--older-than", metavar="AGE", help="With --untagged, only versions older than this: 90min, 12h, 30d or 4w."
+    )
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    location, tag_or_id = split_reference(arguments.ref)
+    names_a_version = location != arguments.ref
+    next_step = f"`roboshard gc {location} --delete` frees what no other version needs"
+
     if arguments.untagged:
-        if location != arguments.ref or arguments.force:
+        if names_a_version or arguments.force:
             raise ConfigError("--untagged takes a whole STORE, and no --force.")
-        ids = remove_untagged(Store(location), _seconds(arguments.older_than) if arguments.older_than else 0)
-        for id in ids:
-            show(f"removed {id}")
-        show(f"removed {len(ids):,} version(s); `roboshard gc {location} --delete` frees what no other version needs")
+        store = Store(location)
+        older_than = _parse_age(arguments.older_than) if arguments.older_than else 0
+        version_ids = remove_untagged(store, older_than)
+        for version_id in version_ids:
+            show(f"removed {version_id}")
+        show(f"removed {len(version_ids):,} version(s); {next_step}")
         return
+
     if arguments.older_than:
         raise ConfigError("--older-than needs --untagged.")
-    if location == arguments.ref:
+    if not names_a_version:
         raise ConfigError(f"Name the version to remove, as in {location}@3fa9c1. `roboshard versions` lists them.")
-    id = remove_version(Store(location), name, arguments.force)
-    show(f"removed {id}; `roboshard gc {location} --delete` frees what no other version needs")
+    version_id = remove_version(Store(location), tag_or_id, arguments.force)
+    show(f"removed {version_id}; {next_step}")
 
 
-def _declare_gc(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", metavar="STORE")
-    parser.add_argument("--delete", action="store_true", help="without it, this is a dry run")
-
-
-def _gc(arguments: argparse.Namespace) -> None:
-    garbage = collect(Store(arguments.store), arguments.delete)
-    counts = Counter(file.path.rpartition("/")[0] for file in garbage)
-    places = "".join(f", {count:,} in {folder}/" for folder, count in sorted(counts.items()))
-    verb = "deleted" if arguments.delete else "would delete"
-    show(f"{verb} {len(garbage):,} files, {format_bytes(sum(file.size for file in garbage))}{places}")
-    if garbage and not arguments.delete:
-        show("That includes the work of any build that has not finished. --delete does it.")
-
-
-REMOVE = Command("Take versions out of their store.", _declare_remove, _remove)
-GC = Command("Find, or delete, the files that no version needs.", _declare_gc, _gc)
+REMOVE = Command(
+    usage="REF [FLAG...]",
+    description="Take versions out of their store. Their shards stay on the disk until `roboshard gc STORE --delete`.",
+    examples=[
+        Example("Remove one version.", "stores/arm@3fa9c1"),
+        Example("Remove the versions that have no tag and are a month old.", "stores/arm --untagged --older-than 30d"),
+    ],
+    declare=_declare,
+    run=_run,
+)

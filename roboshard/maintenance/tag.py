@@ -1,32 +1,46 @@
-"""`roboshard tag`: giving a version a name."""
+"""`roboshard tag`: giving a version a name, or deleting such a name."""
 
 import argparse
 
-from roboshard.cli import Command, show
+from roboshard.cli import Command, Example, add_ref_argument, show
 from roboshard.errors import StoreError, suggest
 from roboshard.store import Store, split_reference
 from roboshard.store.leases import Lease
 
 
-def _declare_tag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="REF")
-    parser.add_argument("name", metavar="NAME", help="a tag that exists is moved")
-    parser.add_argument("--delete", action="store_true", help="remove the tag from the store instead")
+def _declare(parser: argparse.ArgumentParser) -> None:
+    add_ref_argument(parser, "The version to tag")
+    parser.add_argument("name", metavar="NAME", help="The tag. If it exists, it is moved to this version.")
+    parser.add_argument("--delete", action="store_true", help="Delete the tag instead. Its version stays.")
 
 
-def _tag(arguments: argparse.Namespace) -> None:
-    location, name = split_reference(arguments.ref)
-    store, tag = Store(location), arguments.name
+def _delete_tag(store: Store, tag: str) -> None:
+    tags = store.tag_names()
+    if tag not in tags:
+        raise StoreError(f"{store.storage.location} has no tag {tag!r}. {suggest(tag, tags)}")
+    store.storage.delete(f"tags/{tag}")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    location, tag_or_id = split_reference(arguments.ref)
+    store = Store(location)
     if arguments.delete:
-        if tag not in (tags := store.tag_names()):
-            raise StoreError(f"{store.storage.location} has no tag {tag!r}. {suggest(tag, tags)}")
-        store.storage.delete(f"tags/{tag}")
+        _delete_tag(store, arguments.name)
         return
-    id = store.resolve(name)
-    with Lease(store.storage, "write"):
-        version = store.open(id)
-        store.set_tag(tag, id)
+    version_id = store.resolve(tag_or_id)
+    with Lease(store.storage, "write"):  # so that the version is not removed between being opened and being tagged
+        version = store.open(version_id)
+        store.set_tag(arguments.name, version_id)
     show(version)
 
 
-TAG = Command("Give a version a name.", _declare_tag, _tag)
+TAG = Command(
+    usage="REF NAME [--delete]",
+    description="Give a version a name, so that STORE@NAME refers to it. A tagged version is not removed by accident.",
+    examples=[
+        Example("Name the version whose id begins with 3fa9c1.", "stores/arm@3fa9c1 paper"),
+        Example("Delete that tag again.", "stores/arm paper --delete"),
+    ],
+    declare=_declare,
+    run=_run,
+)

@@ -1,77 +1,125 @@
-"""`roboshard verify`: checking every file of a version against its hash."""
+"""`roboshard verify`: checking every file of a version against its hash.
+
+A fault is a phrase that follows a file's path in the report, such as "is missing". Damaged shards are also recorded in
+the store, so that the next build or copy writes them again.
+"""
 
 import argparse
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from roboshard.cli import Command, show
+from roboshard.cli import Command, Example, add_ref_argument, show
 from roboshard.cli.progress import Progress, format_bytes
 from roboshard.errors import DamagedError, RoboshardError
 from roboshard.format.manifest import Blob
 from roboshard.store import Store, damage, marks, receipts, split_reference
 from roboshard.store.storage import Storage
 
-
-def _declare_verify(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ref", metavar="REF", help="STORE, STORE@tag or STORE@id-prefix")
-    parser.add_argument("--all", action="store_true", help="every version of the store")
-
-
-def _verify(arguments: argparse.Namespace) -> None:
-    location, name = split_reference(arguments.ref)
-    store, faults = Store(location), {}
-    files: dict[str, Blob] = {}
-    ids = (arguments.all and store.ids()) or [store.resolve(name)]
-    for id in ids:
-        try:
-            files |= store.open(id).files()
-        except DamagedError:
-            faults[f"versions/{id}.json"] = "does not match its hash, or is no manifest"
-    with Progress("verifying", len(files), "files") as progress:
-        for path, fault in check_files(store.storage, files):
-            faults |= {path: fault} if fault else {}
-            progress.advance(1)
-    faults |= dict(check_records(store, ids))
-    if faults:
-        remedy = "Running the version's build or copy again writes its files anew."
-        if any(path.startswith("shards/") for path in faults):
-            remedy += " A shard that came with --append-to is written by the build of the version that it came from."
-        try:
-            damage.mark(store.storage, faults)
-        except (RoboshardError, OSError):
-            remedy = "This store cannot be written from here. Where it can, verify it and run its build again."
-        listed = [f"  {store.storage.url(path)} {fault}" for path, fault in faults.items()]
-        raise DamagedError("\n".join((f"{len(faults)} damaged file(s):", *listed, remedy)))
-    checked = f"{len(ids)} version(s)" if arguments.all else f"{store.storage.location}@{ids[0]}"
-    show(f"ok: {len(files):,} files, {format_bytes(sum(blob.size for blob in files.values()))}, {checked}")
-
-
-VERIFY = Command("Check every file of a version against its hash.", _declare_verify, _verify)
+_THREADS = 8
 
 
 def check_files(storage: Storage, files: Mapping[str, Blob]) -> Iterator[tuple[str, str | None]]:
-    pool = ThreadPoolExecutor(8)
+    """Read and hash files, several at a time.
+
+    Args:
+        storage: The store's storage.
+        files: The expected hash and size of each file, by path.
+
+    Yields:
+        (path, fault) for each file, in order. The fault is None if the file is intact.
+    """
+    pool = ThreadPoolExecutor(_THREADS)
     try:
-        yield from zip(files, pool.map(lambda path: damage.fault(storage, path, files[path]), files), strict=True)
+        faults = pool.map(lambda path: damage.fault(storage, path, files[path]), files)
+        yield from zip(files, faults, strict=True)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def check_records(store: Store, ids: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The faults of what no manifest covers: these versions' provenance, the marks, and every tag and receipt."""
+def _check_records(store: Store, version_ids: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield (path, fault) for the damaged ones among the small files that no manifest lists.
+
+    Those are these versions' provenance, the review marks, the tags, and the receipts of shards that builds finished.
+    """
     storage = store.storage
-    for id in ids:
-        if storage.stat(f"provenance/{id}.json") and not store.stored_provenance(id):
-            yield f"provenance/{id}.json", "does not match its checksum"
+    for version_id in version_ids:
+        path = f"provenance/{version_id}.json"
+        if storage.stat(path) and not store.stored_provenance(version_id):
+            yield path, "does not match its checksum"
     try:
         marks.Marks.load(storage)
     except DamagedError:
         yield marks.PATH, "does not match its checksum, and no build can mend it: restore it, or delete it"
+
     if not storage.can_list:
         return
+    # A tag or a receipt may be deleted after it was listed, so each must still exist to count as damaged.
     for tag in store.tag_names():
-        if not storage.stat(f"versions/{store.tagged(tag)}.json") and storage.stat(f"tags/{tag}"):
+        has_version = storage.stat(f"versions/{store.tagged(tag)}.json")
+        if not has_version and storage.stat(f"tags/{tag}"):
             yield f"tags/{tag}", "names no version that the store has; `roboshard tag` sets it anew, or deletes it"
     for path, receipt in receipts.load_all(storage):
         if receipt is None and storage.stat(path):
             yield path, "does not match its checksum"
+
+
+def _record_damage(storage: Storage, faults: Mapping[str, str]) -> str:
+    """Record the damage for the next build or copy, if the store can be written. Returns what the user should do."""
+    try:
+        damage.mark(storage, faults)
+    except (RoboshardError, OSError):
+        return "This store cannot be written from here. Where it can, verify it and run its build again."
+    remedy = "Running the version's build or copy again writes its files anew."
+    if any(path.startswith("shards/") for path in faults):
+        remedy += " A shard that came with --append-to is written by the build of the version that it came from."
+    return remedy
+
+
+def _declare(parser: argparse.ArgumentParser) -> None:
+    add_ref_argument(parser, "The version to check")
+    parser.add_argument("--all", action="store_true", help="Check every version of the store.")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    location, tag_or_id = split_reference(arguments.ref)
+    store = Store(location)
+    version_ids = store.ids() if arguments.all else []
+    if not version_ids:  # with --all too, so that an empty store raises the usual error
+        version_ids = [store.resolve(tag_or_id)]
+
+    files: dict[str, Blob] = {}
+    faults: dict[str, str] = {}
+    for version_id in version_ids:
+        try:
+            files |= store.open(version_id).files()
+        except DamagedError:
+            faults[f"versions/{version_id}.json"] = "does not match its hash, or is no manifest"
+    with Progress("verifying", len(files), "files") as progress:
+        for path, fault in check_files(store.storage, files):
+            if fault:
+                faults[path] = fault
+            progress.advance(1)
+    faults.update(_check_records(store, version_ids))
+
+    if faults:
+        remedy = _record_damage(store.storage, faults)
+        lines = [f"  {store.storage.url(path)} {fault}" for path, fault in faults.items()]
+        raise DamagedError("\n".join([f"{len(faults)} damaged file(s):", *lines, remedy]))
+    size = format_bytes(sum(blob.size for blob in files.values()))
+    checked = f"{len(version_ids)} version(s)" if arguments.all else f"{store.storage.location}@{version_ids[0]}"
+    show(f"ok: {len(files):,} files, {size}, {checked}")
+
+
+VERIFY = Command(
+    usage="REF [--all]",
+    description="""
+        Read every file of a version and check it against its hash. Damaged files are listed, and running the version's
+        build or copy again then writes them anew.
+    """,
+    examples=[
+        Example("Check the latest version.", "stores/arm"),
+        Example("Check all versions in a bucket.", "s3://lab/arm --all"),
+    ],
+    declare=_declare,
+    run=_run,
+)

@@ -32,7 +32,7 @@ def test_build_reports_in_lines_of_json(run, recording, store):
 
 
 def test_every_command_is_listed_and_has_help(run, capsys):
-    names = [line.split()[0] for line in run("--help")[1].splitlines() if line.startswith("  ")]
+    names = re.findall(r"^  ([a-z-]+)  ", run("--help")[1], re.MULTILINE)
     assert len(names) == 24
     for name in names:
         with pytest.raises(SystemExit):

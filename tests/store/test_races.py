@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 from roboshard import StorageError, StoreError
-from roboshard.maintenance.remove import collect
+from roboshard.maintenance.garbage import collect_garbage
 from roboshard.pipeline.write import sharding
 from roboshard.store import Store, leases, load_version
 from roboshard.store.storage import LocalStorage, swapping
@@ -94,9 +94,9 @@ def test_a_build_that_sleeps_after_its_last_lease_check(recording, store, monkey
     def then_sleep(lease):
         check(lease)
         monkeypatch.undo()
-        lease._renewed_at -= 2 * leases.EXPIRY
-        os.utime(store / lease.path, (0, lease._renewed_at))
-        collect(Store(store), delete=gc_runs)
+        lease._renewed -= 2 * leases.EXPIRY
+        os.utime(store / lease.path, (0, lease._renewed))
+        collect_garbage(Store(store), delete=gc_runs)
 
     monkeypatch.setattr(leases.Lease, "check", then_sleep)
     if gc_runs:
