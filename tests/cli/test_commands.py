@@ -15,7 +15,8 @@ from testkit.support import build, command, shard_paths
 
 def test_build_prints_the_reference_alone_and_plain_progress(run, recording, store):
     status, out, err = run("build", recording.root, "--image-size", "32", store, "--workers", 1)
-    assert (status, out) == (0, f"{store}@{load_version(store).id}\n")
+    assert status == 0
+    assert out == f"{store}@{load_version(store).id}\n"
     assert re.search(r"^writing: 44/44 samples, [\d,]+ samples/s, 0:00:00 left$", err, re.MULTILINE)
     assert "\x1b" not in err
 
@@ -23,12 +24,16 @@ def test_build_prints_the_reference_alone_and_plain_progress(run, recording, sto
 def test_build_reports_in_lines_of_json(run, recording, store):
     status, out, _ = run("build", recording.root, store, "--image-size", 32, "--workers", 1, "--json")
     *progress, built = map(json.loads, out.splitlines())
-    assert (status, built["event"], built["id"], built["samples"]) == (0, "built", load_version(store).id, 44)
+    assert status == 0
+    assert built["event"] == "built"
+    assert built["id"] == load_version(store).id
+    assert built["samples"] == 44
     assert progress[0] == {"event": "progress", "stage": "checking", "done": 0, "total": 4}
     assert progress[-1] == {"event": "progress", "stage": "writing", "done": 44, "total": 44}
 
     status, out, err = run("build", recording.root, store, "--cameras", "absent", "--workers", 1, "--json")
-    assert (status, json.loads(out)) == (2, {"event": "error", "message": err.removeprefix("error: ").strip()})
+    assert status == 2
+    assert json.loads(out) == {"event": "error", "message": err.removeprefix("error: ").strip()}
 
 
 def test_every_command_is_listed_and_has_help(run, capsys):
@@ -72,7 +77,8 @@ def test_info_and_urls(run, arm):
 
 
 def test_versions_lists_the_newest_first_with_tags(run, recording, store):
-    first, second = build(recording, store, tag="v1"), build(recording, store, chunk=2)
+    first = build(recording, store, tag="v1")
+    second = build(recording, store, chunk=2)
     lines = [line.split() for line in run("versions", store)[1].splitlines()]
     assert [(line[0], line[-1]) for line in lines] == [(second.id, "latest"), (first.id, "v1")]
 
@@ -92,5 +98,6 @@ def test_versions_lists_the_newest_first_with_tags(run, recording, store):
 def test_an_expected_failure_is_one_message(run, arguments, message):
     status, out, err = run(*arguments)
     assert status != 0
-    assert (out, err.count("\n")) == ("", 1)
+    assert out == ""
+    assert err.count("\n") == 1
     assert message in err

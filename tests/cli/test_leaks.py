@@ -30,7 +30,9 @@ def test_a_url_with_a_password_is_refused_and_not_repeated(run, arm, recording, 
         ("copy", arm, url),
     ):
         status, out, err = run(*command)
-        assert (status, "holds a password" in err, "hunter2" in out + err) == (2, True, False), command
+        assert status == 2, command
+        assert "holds a password" in err, command
+        assert "hunter2" not in out + err, command
     assert not (tmp_path / "run").exists()
 
 
@@ -52,7 +54,8 @@ def test_escape_codes_in_names_are_spelled_out(run, recording, store, tmp_path):
         ("info", store),
     ):
         printed = "".join(run(*command)[1:])
-        assert ("\\x1b]0;owned" in printed, set("\x1b\x07\x9b") & set(printed)) == (True, set()), command
+        assert "\\x1b]0;owned" in printed, command
+        assert not set("\x1b\x07\x9b") & set(printed), command
     assert run("export", store, tmp_path / "arm.zarr", "--format", "zarr")[0] == 0
     assert all(path.name.isprintable() for path in (tmp_path / "arm.zarr").rglob("*"))
 
@@ -64,4 +67,5 @@ def test_escape_codes_in_names_are_spelled_out(run, recording, store, tmp_path):
 def test_releases_that_run_code_or_change_results_are_not_installed(extra, name, faulty, sound):
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
     (allowed,) = (needed.specifier for needed in map(Requirement, listed) if needed.name == name)
-    assert (faulty in allowed, sound in allowed) == (False, True)
+    assert faulty not in allowed
+    assert sound in allowed

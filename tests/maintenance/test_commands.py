@@ -27,18 +27,21 @@ def files(store):
 @pytest.mark.slow
 def test_a_flipped_byte_in_any_file_is_found_never_delivered_and_repaired(run, recording, store):
     options = {"shard_mb": 0.4, "extra": "force"}
-    clean, chance = read_all(build(recording, store, **options), extra=["force"]), np.random.default_rng(0)
+    clean = read_all(build(recording, store, **options), extra=["force"])
+    rng = np.random.default_rng(0)
     before = files(store)
     assert {path.split("/")[0] for path in before} == {"shards", "objects", "versions", "tags", "provenance", "work"}
     for name, data in before.items():
-        flip_byte(store / name, chance.integers(len(data)))
+        flip_byte(store / name, rng.integers(len(data)))
         status, _, err = run("verify", store)
-        assert (status, os.path.basename(name) in err or name == "tags/latest") == (1, True), name
+        assert status == 1, name
+        assert os.path.basename(name) in err or name == "tags/latest", name
         try:
             assert_same(read_all(store, extra=["force"]), clean)
         except RoboshardError as error:
             assert str(store) in str(error)
-        assert build(recording, store, **options).shards_written == name.startswith(("shards", "work"))
+        shards_to_rewrite = 1 if name.startswith(("shards", "work")) else 0
+        assert build(recording, store, **options).shards_written == shards_to_rewrite
         assert run("verify", store)[0] == 0
     assert files(store).keys() == before.keys()
 
@@ -54,9 +57,11 @@ def test_every_byte_of_the_small_records_is_covered(run, recording, store):
 
 
 def test_verify_all_covers_the_older_versions(run, recording, store):
-    first, _ = build(recording, store), build(recording, store, chunk=3)
+    first = build(recording, store)
+    build(recording, store, chunk=3)
     shard_paths(first)[0].unlink()
-    assert (run("verify", store)[0], "is missing" in run("verify", store, "--all")[2]) == (0, True)
+    assert run("verify", store)[0] == 0
+    assert "is missing" in run("verify", store, "--all")[2]
 
 
 def test_diff(run, tmp_path, store):
@@ -67,12 +72,16 @@ def test_diff(run, tmp_path, store):
     recording.edit_rows(3, lambda rows: rows[0].update({"observation.state": [0.0, 1.0, 2.0]}))
     after = build(recording, store, exclude=1, val_episodes=0, shard_mb=0.1, stats_from=before)
     found = json.loads(run("diff", before, after, "--json")[1])
-    assert (found["added"], found["removed"], found["changed"]) == ([4], [1], {"pictures": [2], "state": [3]})
-    assert (found["recipe"], found["statistics"]) == ({"exclude": ["4", "1"]}, {})
+    assert found["added"] == [4]
+    assert found["removed"] == [1]
+    assert found["changed"] == {"pictures": [2], "state": [3]}
+    assert found["recipe"] == {"exclude": ["4", "1"]}
+    assert found["statistics"] == {}
     had, has = (load_version(ref).files() for ref in (before, after))
     assert found["shared_bytes"] == sum(blob.size for path, blob in has.items() if path in had) > 100_000
     out = run("diff", after, build(recording, store, exclude=1, val_episodes=3))[1]
-    assert ("other split: 0,3 (2)" in out, "state[0].mean: " in out) == (True, True)
+    assert "other split: 0,3 (2)" in out
+    assert "state[0].mean: " in out
 
 
 def test_diff_compares_instructions_by_their_text(run, recording, store):
@@ -83,7 +92,8 @@ def test_diff_compares_instructions_by_their_text(run, recording, store):
 
 
 def test_tag(run, recording, store):
-    first, second = build(recording, store), build(recording, store, chunk=2)
+    first = build(recording, store)
+    second = build(recording, store, chunk=2)
     assert run("tag", f"{store}@{first.id[:8]}", "paper")[1] == f"{first.ref}\n"
     assert Store(store).tags() == {"latest": second.id, "paper": first.id}
     for ref, name, message in ((store, "abcdef", "like a version id"), (store, "../x", "must be 1 to 100")):
@@ -102,10 +112,13 @@ def test_a_stray_tag_is_reported_and_blocks_only_gc(run, recording, store):
 
 
 def test_copy_is_verified_and_goes_on_where_it_stopped(run, arm, arm_recording, tmp_path, store):
-    source, count = shutil.copytree(arm.store, tmp_path / "source"), len(load_version(arm).files())
+    source = shutil.copytree(arm.store, tmp_path / "source")
+    count = len(load_version(arm).files())
     flip_byte(shard_paths(source)[-1], 700)
     status, _, err = run("copy", source, store)
-    assert (status, "damaged, and was not copied" in err, (store / "versions").exists()) == (1, True, False)
+    assert status == 1
+    assert "damaged, and was not copied" in err
+    assert not (store / "versions").exists()
     arrived = len([*store.glob("shards/*"), *store.glob("objects/*")])
     assert 0 < arrived < count
     assert run("copy", arm.store, store)[1].startswith(f"copied {count - arrived} of {count} files")
@@ -154,7 +167,8 @@ def test_gc_deletes_nothing_while_a_manifest_cannot_be_read(run, recording, stor
 
 
 def test_gc_refuses_during_a_build(run, recording, store, monkeypatch):
-    publish, answers = Store.publish, []
+    publish = Store.publish
+    answers = []
 
     def after_a_gc(*arguments):
         answers.append(run("gc", store, "--delete"))
@@ -184,7 +198,8 @@ def test_the_lease_of_another_machine_expires(run, recording, store):
     lease.touch()
     assert run("gc", store, "--delete")[0] == 1
     os.utime(lease, (0, time.time() - leases.EXPIRY - 5))
-    assert (run("gc", store, "--delete")[0], lease.exists()) == (0, False)
+    assert run("gc", store, "--delete")[0] == 0
+    assert not lease.exists()
 
 
 def test_a_build_that_slept_through_its_lease_publishes_nothing(recording, store, monkeypatch):
