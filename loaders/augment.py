@@ -65,9 +65,9 @@ class Augment:
                 object.__setattr__(self, field.name, parse_fraction(field.name, getattr(self, field.name)))
         if self.distortion > _MAX_DISTORTION or self.crop_side == 0:
             raise ConfigError(f"distortion can be {_MAX_DISTORTION} at most, and crop_side must be above 0.")
-        self.signs()  # raises if either list is malformed
+        self.mirror_dimensions()  # raises if either list is malformed
 
-    def signs(self) -> dict[str, PerDataset[Dimensions] | None]:
+    def mirror_dimensions(self) -> dict[str, PerDataset[Dimensions] | None]:
         """Return `mirror_state` and then `mirror_action` under those names, parsed. One that was not given is None."""
         parse = per_dataset(parse_dimensions)
         given = {"mirror_state": self.mirror_state, "mirror_action": self.mirror_action}

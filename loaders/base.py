@@ -90,8 +90,8 @@ class LoaderBase:
         manifest = view.version.manifest
         return Preprocessor(
             version=view.version.id,
-            cameras=_stored_camera_names(view, mixture.slots, mixture.cameras[index]),
-            depth=_stored_camera_names(view, mixture.depth_slots, mixture.depth_fields[index]),
+            cameras=_stored_camera_names(view, mixture.slots, mixture.datasets[index].cameras),
+            depth=_stored_camera_names(view, mixture.depth_slots, mixture.datasets[index].depth_fields),
             image_size=mixture.size,
             resize=manifest.resize,
             state=view.state.statistics,
@@ -112,8 +112,8 @@ class LoaderBase:
             action_order=view.action.order,
             state_slots=self._state_slots,
             action_slots=self._action_slots,
-            state_places=view.state.places,
-            action_places=view.action.places,
+            state_places=view.state.batch_indices,
+            action_places=view.action.batch_indices,
             gripper=recorded_gripper(view),
             adapted=tuple(vector.track for vector in (view.state, view.action) if vector.adapted is not None),
             adapters=self._adapters,

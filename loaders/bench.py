@@ -19,8 +19,8 @@ from roboshard import cli
 from roboshard.cli.progress import format_bytes
 from roboshard.config import settings
 from roboshard.loaders.flags import add_loader_flags
-from roboshard.loaders.io.readers import Readers, wants_direct_io
-from roboshard.loaders.io.reads import Bytes, Content, Read
+from roboshard.loaders.io.fetcher import Fetcher, wants_direct_io
+from roboshard.loaders.io.reads import Bytes, ShardSet, Read
 from roboshard.loaders.loader import ShardLoader
 from roboshard.loaders.options import OrderOptions, ReadOptions, ViewOptions
 from roboshard.machine import cores
@@ -87,17 +87,17 @@ def _sequential_blocks(version: Version, layer: str | None) -> Iterator[Read]:
     for shard in cycle([*latent_shards, *version.manifest.shards]):
         for start in range(0, shard.size, _BLOCK_BYTES):
             stop = min(start + _BLOCK_BYTES, shard.size)
-            yield Read(Content(version.storage, ()), shard.path, start, stop, in_place=False)
+            yield Read(ShardSet(version.storage, ()), shard.path, start, stop, in_place=False)
 
 
 def _measure_sequential_read(version: Version, layer: str | None, options: ReadOptions, seconds: float) -> float:
     """The bytes per second of reading the shards in order, with nothing cached, checked or decoded."""
-    readers = Readers([version], replace(options, cache_dir=None, cache_limit=None))
+    fetcher = Fetcher([version], replace(options, cache_dir=None, cache_limit=None))
     in_flight: deque[Future[Bytes]] = deque()
     total_bytes = 0
     start = time.perf_counter()
     for read in _sequential_blocks(version, layer):
-        in_flight.append(readers.fetch(read, read.start, read.stop))
+        in_flight.append(fetcher.fetch(read, read.start, read.stop))
         if len(in_flight) == _BLOCKS_IN_FLIGHT:
             total_bytes += len(in_flight.popleft().result())
         if time.perf_counter() - start >= seconds:

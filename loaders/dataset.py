@@ -17,7 +17,7 @@ from roboshard.loaders.batching.collate import Batch, collate
 from roboshard.loaders.batching.delivery import OutputOptions
 from roboshard.loaders.batching.layout import BatchLayout
 from roboshard.loaders.io.disk import page_aligned
-from roboshard.loaders.io.readers import Readers
+from roboshard.loaders.io.fetcher import Fetcher
 from roboshard.loaders.options import Episodes, ReadOptions, Relative, SlotNames, Windows, parse_view_options
 from roboshard.loaders.preprocessor import Adapter, Preprocessor
 from roboshard.loaders.sampling.sampler import ListSampler, WorkerAssignment
@@ -33,7 +33,7 @@ class _ProcessState:
     """What one process has opened. A forked child needs its own, since a fork does not copy threads."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    fetcher: Readers | None = None
+    fetcher: Fetcher | None = None
 
 
 class ShardDataset(LoaderBase):
@@ -228,7 +228,7 @@ class ShardDataset(LoaderBase):
         state = self._process_state()
         with state.lock:
             if state.fetcher is None:
-                state.fetcher = Readers(self._mixture.versions, self._read_options)
+                state.fetcher = Fetcher(self._mixture.versions, self._read_options)
             fetcher = state.fetcher
         only_worker = WorkerAssignment(worker=0, worker_count=1, samples_per_read=1)
         job = WorkerJob(self._mixture, layout, self._processing, only_worker, read_budget=0)

@@ -38,7 +38,7 @@ def suggest_camera_pairs(mixture: Mixture, options: ViewOptions) -> None:
     if len(pairs) >= len(mixture.slots):
         return
     weighted_cameras = sum(
-        weight * len(cameras) for weight, cameras in zip(mixture.weights, mixture.cameras, strict=True)
+        weight * len(dataset.cameras) for weight, dataset in zip(mixture.weights, mixture.datasets, strict=True)
     )
     cameras_per_sample = weighted_cameras / sum(mixture.weights)
     black_fraction = 1 - cameras_per_sample / len(mixture.slots)

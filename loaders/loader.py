@@ -383,7 +383,7 @@ class ShardLoader(LoaderBase):
 
     def _make_order(self) -> GlobalOrder | InterleavedOrder:
         sizes = tuple(len(view.selection) for view in self._mixture.views)
-        weighted_episodes = tuple(view.shares for view in self._mixture.views)
+        weighted_episodes = tuple(view.weighted_episodes for view in self._mixture.views)
         return self._order_inputs.make_order(sizes, self._quotas, weighted_episodes)
 
     def _size_pool(self, processing: Processing) -> tuple[BatchLayout, PoolSizing]:

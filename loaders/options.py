@@ -68,7 +68,7 @@ class PerDataset(Generic[T]):
 Slots = dict[str, PerDataset[tuple[str, ...]]]  # for each slot, the names of the cameras or dimensions that may fill it
 
 
-class Weights(NamedTuple):
+class EpisodeWeightTable(NamedTuple):
     """The option `episode_weights` for one dataset.
 
     Attributes:
@@ -152,7 +152,7 @@ def _parse_offsets(name: str, value: Any) -> Offsets:
     return tuple(parse_offset(f"Each offset of {name}, in steps,", offset) for offset in offsets)
 
 
-def _parse_episode_weights(name: str, value: Any) -> PerDataset[Weights]:
+def _parse_episode_weights(name: str, value: Any) -> PerDataset[EpisodeWeightTable]:
     if isinstance(value, Mapping) and value:
         # Episode numbers that come from JSON are text, like the names of datasets, so only the values tell which it is.
         is_by_episode = any(isinstance(entry, numbers.Real) for entry in value.values())
@@ -161,28 +161,28 @@ def _parse_episode_weights(name: str, value: Any) -> PerDataset[Weights]:
     return PerDataset(_parse_weights(name, value), {})
 
 
-def _parse_weights(name: str, value: Any) -> Weights:
+def _parse_weights(name: str, value: Any) -> EpisodeWeightTable:
     """Parse one dataset's weights from `{episode: weight}`, the path of a table, or (path, column)."""
     if isinstance(value, Mapping):
         by_episode = {}
         for key, weight in value.items():
             episode = integer(0)(f"An episode of {name}", key)
             by_episode[episode] = real(0)(f"{name}[{episode}]", weight)
-        return Weights(by_episode, checks={})
+        return EpisodeWeightTable(by_episode, checks={})
     if isinstance(value, tuple | list) and len(value) == 2:
         path, column = value
         return _read_weights(name, path, column)
     return _read_weights(name, path=value, column="weight")
 
 
-def _read_weights(name: str, path: Any, column: Any) -> Weights:
+def _read_weights(name: str, path: Any, column: Any) -> EpisodeWeightTable:
     table = read_table(settings.text(name, path))
     column = column_name(settings.text(name, column))
     settings.refuse_unknown(f"column in {path} named", [column], table.columns)
     rows = [row for row in table.rows if column in row.cells]
     by_episode = {row.episode: real(0)(f"{row.where}: {column}", decimal(row.cells[column])) for row in rows}
     checks = {row.episode: row.cells["check"] for row in rows if "check" in row.cells}
-    return Weights(by_episode, checks)
+    return EpisodeWeightTable(by_episode, checks)
 
 
 def _parse_reference(name: str, value: Any) -> str:
@@ -216,7 +216,7 @@ class ViewOptions:
     names: PerDataset[str] | None = setting(None, per_dataset(settings.text))
     split: str = flagged_choice("train", (*SPLITS, "all"), "default: train")
     episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
-    episode_weights: PerDataset[Weights] | None = setting(None, _parse_episode_weights)
+    episode_weights: PerDataset[EpisodeWeightTable] | None = setting(None, _parse_episode_weights)
     drop_idle: float | None = setting(None, _parse_idle_threshold)
     max_steps_per_episode: int | None = setting(None, integer(1))
     cameras: Slots | None = flagged(None, _parse_slots, "A,B", "default: all")

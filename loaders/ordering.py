@@ -115,7 +115,7 @@ def _selection_digest(mixture: Mixture) -> str:
             digest.update(array.data)
         digest.update(selection.moving.array.data if selection.moving else b"|")  # the steps that `drop_idle` keeps
     for view in mixture.views:
-        weighted_episodes = view.shares
+        weighted_episodes = view.weighted_episodes
         if weighted_episodes:
             digest.update(weighted_episodes.first_samples.tobytes())
             digest.update(np.round(weighted_episodes.cumulative_weights, _WEIGHT_DIGITS).tobytes())

@@ -22,7 +22,7 @@ from roboshard.pipeline.concatenate import concatenate_versions
 from roboshard.pipeline.context import Context
 from roboshard.pipeline.destination import Destination, TableWriter, leaked_episodes, refuse_leak
 from roboshard.pipeline.gather.matching import camera_mismatch_error
-from roboshard.pipeline.plan.planner import Plan
+from roboshard.pipeline.plan.planner import BuildPlan
 from roboshard.pipeline.plan.shard_format import ShardFormat
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.schema import Schema, instruction_column, is_same_fps
@@ -72,7 +72,7 @@ class Append(Destination):
                 changes["instruction"] = instruction
         return replace(recipe, **changes)
 
-    def check_plan(self, context: Context, plan: Plan) -> None:
+    def check_plan(self, context: Context, plan: BuildPlan) -> None:
         """Raise unless the new episodes fit the base, and the tag can be moved afterwards.
 
         If the base is itself the result of this append, the append is being run again. The version before that one
@@ -101,7 +101,7 @@ class Append(Destination):
             if not is_result_of_this_append:
                 raise self.store.tag_is_elsewhere(self._tag, self.base.id)
 
-    def check_marks(self, context: Context, plan: Plan, marks: Marks) -> None:
+    def check_marks(self, context: Context, plan: BuildPlan, marks: Marks) -> None:
         """Raise if a training episode, old or new, is marked as held out."""
         old_leaks = marks.on(self.base).leaked(self.base.numbers("train"))
         new_leaks = leaked_episodes(context, plan, marks)
@@ -154,7 +154,7 @@ class Append(Destination):
                 raise camera_mismatch_error((str(self.base), base_names), (location, source_names))
 
 
-def _base_of_same_append(version: Version, plan: Plan) -> str | None:
+def _base_of_same_append(version: Version, plan: BuildPlan) -> str | None:
     """If a version's last append added just the plan's episodes, return the id of the version that it extended."""
     appends = version.manifest.recipe.get("appended")
     if not appends:
@@ -228,7 +228,7 @@ def _names_and_sizes(cameras: tuple[Camera, ...]) -> list[tuple[str, int, int]]:
     return [(camera.name, camera.height, camera.width) for camera in cameras]
 
 
-def _check_episodes_follow(base: Version, plan: Plan) -> None:
+def _check_episodes_follow(base: Version, plan: BuildPlan) -> None:
     """The new episodes must not be in the base already, and their numbers must come after all of the base's."""
     base_number_by_uid = dict(base.episodes[["uid", "number"]].tolist())
     for number, episode in plan.episodes.items():

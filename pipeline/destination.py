@@ -16,7 +16,7 @@ from typing_extensions import Self
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import Manifest
 from roboshard.pipeline.context import Context
-from roboshard.pipeline.plan.planner import Plan
+from roboshard.pipeline.plan.planner import BuildPlan
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.sources import Description
 from roboshard.store import Store
@@ -73,10 +73,10 @@ class Destination:
         """Return the recipe for one source, with any choice of columns that this destination requires."""
         return recipe
 
-    def check_plan(self, context: Context, plan: Plan) -> None:
+    def check_plan(self, context: Context, plan: BuildPlan) -> None:
         """Raise if the planned episodes cannot go here. A new version accepts any plan."""
 
-    def check_marks(self, context: Context, plan: Plan, marks: Marks) -> None:
+    def check_marks(self, context: Context, plan: BuildPlan, marks: Marks) -> None:
         """Raise ConfigError if the version would train on an episode that these marks hold out."""
         refuse_leak(leaked_episodes(context, plan, marks), self.storage)
 
@@ -94,7 +94,7 @@ class Destination:
             self.store.set_tag(self._tag, id)
 
 
-def leaked_episodes(context: Context, plan: Plan, marks: Marks) -> Ranges:
+def leaked_episodes(context: Context, plan: BuildPlan, marks: Marks) -> Ranges:
     """Return the numbers of the plan's training episodes that are marked as held out."""
     columns_hash = columns_sign(plan.format.action, plan.format.state)
     identities = (episode.identity(context.spool, columns_hash) for episode in plan.episodes.values())

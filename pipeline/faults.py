@@ -38,7 +38,7 @@ class SpotCheck(NamedTuple):
     """An episode whose first and last frames are to be decoded."""
 
     episode: int
-    footage: Any  # where its pictures are, in the form that `Source.frames` takes
+    picture_refs: Any  # where its pictures are, in the form that `Source.frames` takes
     last_frame: int
 
 
@@ -98,7 +98,7 @@ def _run_spot_check_task(task: _SpotCheckTask) -> Faults:
         for check in task.checks:
             try:
                 for frame in (0, check.last_frame):
-                    list(task.source.frames(check.footage, frame, frame + 1, 1))
+                    list(task.source.frames(check.picture_refs, frame, frame + 1, 1))
             except BadEpisode as error:
                 faults[check.episode] = error.with_traceback(None)
     return faults

@@ -20,7 +20,7 @@ from roboshard.format.manifest import FORMAT, SPLITS, Exclusion, Manifest, Table
 from roboshard.format.npy import Array
 from roboshard.pipeline.destination import Destination
 from roboshard.pipeline.gather.episodes import GatheredEpisodes
-from roboshard.pipeline.plan.planner import Plan
+from roboshard.pipeline.plan.planner import BuildPlan
 from roboshard.pipeline.presets.poses import POSES
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.request import flags_for_like
@@ -110,7 +110,7 @@ def _write_index(written: Written, spool: Spool, storage: Storage) -> Table:
     return write_table(storage, index_dtype(field_count), (plan.samples,), rows)
 
 
-def _index_rows_without_shards(plan: Plan) -> Iterator[Array]:
+def _index_rows_without_shards(plan: BuildPlan) -> Iterator[Array]:
     """Yield the index of a version that has latents alone. Its rows have an episode and a frame, and no byte range."""
     for episode_index, episode in enumerate(plan.episodes.values()):
         rows = np.zeros(episode.length, index_dtype(0))
@@ -119,7 +119,7 @@ def _index_rows_without_shards(plan: Plan) -> Iterator[Array]:
         yield rows
 
 
-def _episode_rows(plan: Plan) -> Array:
+def _episode_rows(plan: BuildPlan) -> Array:
     rows = []
     start = 0  # the episode's first row in the index and in the tracks
     for number, episode in plan.episodes.items():
@@ -129,14 +129,14 @@ def _episode_rows(plan: Plan) -> Array:
     return np.array(rows, EPISODE)
 
 
-def _write_track(name: str, plan: Plan, spool: Spool, storage: Storage) -> Table:
+def _write_track(name: str, plan: BuildPlan, spool: Spool, storage: Storage) -> Table:
     handles = [episode.tracks[name] for episode in plan.episodes.values()]
     dtype = np.result_type(*{handle.dtype for handle in handles})
     shape = (plan.samples, *handles[0].shape[1:])
     return write_table(storage, dtype, shape, (spool.fetch(handle) for handle in handles))
 
 
-def _write_instruction_track(texts: list[str], plan: Plan, spool: Spool, storage: Storage) -> Table:
+def _write_instruction_track(texts: list[str], plan: BuildPlan, spool: Spool, storage: Storage) -> Table:
     """Write each step's position in `texts`. In the spool, it has a position in its own episode's instructions."""
     position_by_text = {text: position for position, text in enumerate(texts)}
 
@@ -158,7 +158,7 @@ def _source_format(gathered: GatheredEpisodes) -> str:
     return " + ".join(sorted(formats, key=lambda name: name.endswith(" shards")))
 
 
-def _required_recipe_entries(recipe: Recipe, schema: Schema, plan: Plan) -> dict[str, Any]:
+def _required_recipe_entries(recipe: Recipe, schema: Schema, plan: BuildPlan) -> dict[str, Any]:
     """Return the settings that every manifest records, with their defaults spelled out."""
     return {
         "image_size": recipe.image_size,
@@ -186,7 +186,7 @@ def _ranges_as_text(ranges: Ranges | None) -> str | None:
     return None if ranges is None else str(ranges)
 
 
-def _optional_recipe_entries(recipe: Recipe, description: Description, plan: Plan) -> dict[str, Any]:
+def _optional_recipe_entries(recipe: Recipe, description: Description, plan: BuildPlan) -> dict[str, Any]:
     """Return the settings that are recorded only if they are used, so that they change no other version's id."""
     action_columns = {name.partition("[")[0] for name in plan.format.action.names}  # "rotation[2]" is of "rotation"
     entries = {
@@ -201,7 +201,7 @@ def _optional_recipe_entries(recipe: Recipe, description: Description, plan: Pla
     return {key: value for key, value in entries.items() if value}
 
 
-def _correction_entries(gathered: GatheredEpisodes, plan: Plan) -> dict[str, Any]:
+def _correction_entries(gathered: GatheredEpisodes, plan: BuildPlan) -> dict[str, Any]:
     """Return the edits, and the identities that the changed and the dropped episodes were recorded with, if any."""
     spool = gathered.context.spool
     changed = [episode.identity(spool) for episode in plan.episodes.values() if episode.original]
@@ -213,7 +213,7 @@ def _correction_entries(gathered: GatheredEpisodes, plan: Plan) -> dict[str, Any
     return {key: value for key, value in entries.items() if value}
 
 
-def _make_provenance(gathered: GatheredEpisodes, destination: Destination, plan: Plan, flags: Flags) -> Provenance:
+def _make_provenance(gathered: GatheredEpisodes, destination: Destination, plan: BuildPlan, flags: Flags) -> Provenance:
     first = gathered.context
     locations = [context.location for context in gathered.contexts]
     single_location = locations[0] if len(locations) == 1 else ""

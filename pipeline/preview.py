@@ -17,7 +17,7 @@ from roboshard.format.layers import clip_frames, latent_count
 from roboshard.format.manifest import Layer
 from roboshard.maintenance.preview import comparison_sheet, contact_sheet, write_video
 from roboshard.store import load_version
-from roboshard.store.playback import Playback, RangeReader
+from roboshard.store.playback import Playback, ShardReader
 
 # Of a whole episode's latents, only so many frames are decoded. The VAE is causal, so later ones do not affect them.
 _MAX_EPISODE_FRAMES = 33
@@ -51,7 +51,7 @@ def _latent_sheet(episode: Playback, layer_name: str, vae: str, step: int) -> Im
     steps = _steps_to_decode(episode, layer, step)
     index_entry = episode.record(layer, steps.start)
     decoded = {}
-    with RangeReader(episode.version, layer.shards) as reader:
+    with ShardReader(episode.version, layer.shards) as reader:
         for position, camera in enumerate(layer.cameras):
             if not index_entry["length"][position]:  # this camera's video was missing
                 continue

@@ -157,7 +157,7 @@ def _add_inherited_flags(flags: Flags) -> Flags:
 def _flags_for_append(base: Version) -> Flags:
     """Return the flags that make new episodes fit a version: its cameras, sizes, codec, latents and so on."""
     manifest = base.manifest
-    flags = manifest.shape() | recipes.layer_flags(manifest)
+    flags = manifest.build_options() | recipes.layer_flags(manifest)
     flags["val_ratio"] = manifest.recipe.get("val_ratio")
     if not manifest.shards:  # the version has latents alone
         flags["cameras"] = flags["latent_cameras"]

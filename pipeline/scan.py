@@ -41,7 +41,7 @@ class Kept:
         tracks: Arrays (steps, width) by name. The track "instruction" is uint32 (steps,) of positions in `texts`.
         column_widths: The name and the width of each column that went into a track.
         texts: Its distinct instructions.
-        footage: Where each camera's pictures are, in the form that `Source.frames` takes.
+        picture_refs: Where each camera's pictures are, in the form that `Source.frames` takes.
         files: The files that its columns were read from.
         is_skimmed: Whether its pictures were skipped, and with them the checksum of its numbers.
         source_index: The position of its source among the build's sources.
@@ -54,7 +54,7 @@ class Kept:
     tracks: dict[str, Parked]
     column_widths: tuple[tuple[str, int], ...]
     texts: Texts
-    footage: tuple[Any, ...]
+    picture_refs: tuple[Any, ...]
     files: tuple[FileInfo, ...]
     is_skimmed: bool
     source_index: int = 0
@@ -98,7 +98,7 @@ class Kept:
         return Identity(self.number, action_hash, state_hash, columns, text_sign(self.texts[0]), self.length)
 
     def spot_check(self) -> SpotCheck:
-        return SpotCheck(self.number, self.footage, self.last_frame)
+        return SpotCheck(self.number, self.picture_refs, self.last_frame)
 
 
 @dataclass(frozen=True)
@@ -269,7 +269,7 @@ def _move_to_spool(episode: Episode, data: EpisodeData, spool: Spool) -> Kept:
         tracks={name: spool.park(values) for name, values in data.tracks.items()},
         column_widths=data.column_widths,
         texts=tuple(map(sys.intern, data.texts)),  # many episodes have the same instruction
-        footage=data.footage,
+        picture_refs=data.picture_refs,
         files=data.files,
         is_skimmed=data.is_skimmed,
     )

@@ -64,7 +64,7 @@ class EpisodeData:
         tracks: Arrays (steps, width) by name. The track "instruction" is uint32 (steps,) of positions in `texts`.
         column_widths: The name and the width of each column that went into a track.
         texts: The episode's distinct instructions.
-        footage: Where each camera's pictures are, in the form that `Source.frames` takes.
+        picture_refs: Where each camera's pictures are, in the form that `Source.frames` takes.
         files: The files that the columns were read from.
         warnings: Messages about the episode, by their kind.
         warning_severities: For some kinds of warning, a number by which episodes are ranked, the worst highest.
@@ -78,7 +78,7 @@ class EpisodeData:
     tracks: dict[str, Array]
     column_widths: tuple[tuple[str, int], ...]
     texts: tuple[str, ...]
-    footage: tuple[Any, ...]
+    picture_refs: tuple[Any, ...]
     files: tuple[FileInfo, ...]
     warnings: dict[str, str]
     warning_severities: dict[str, float]
@@ -162,7 +162,7 @@ def _process_steps(steps: Steps, schema: Schema, edit: Edit | None) -> EpisodeDa
         tracks=tracks,
         column_widths=tuple(column_widths),
         texts=texts,
-        footage=steps.footage,
+        picture_refs=steps.footage,
         files=steps.files,
         warnings=warnings,
         warning_severities=steps.extents,

@@ -78,7 +78,7 @@ class Schema:
         """The keys of all the cameras that are read: the stored ones, and then those that are only encoded."""
         return list(dict.fromkeys([*self.stored_cameras.values(), *self.latent_cameras.values()]))
 
-    def places(self, cameras: dict[str, str]) -> tuple[int, ...]:
+    def camera_indices(self, cameras: dict[str, str]) -> tuple[int, ...]:
         """Return the position in `camera_keys` of each of these cameras, which are given as keys by name."""
         return tuple(self.camera_keys.index(key) for key in cameras.values())
 

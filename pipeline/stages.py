@@ -30,7 +30,7 @@ from roboshard.pipeline.finalize import finalize
 from roboshard.pipeline.gather.episodes import GatheredEpisodes, gather
 from roboshard.pipeline.gather.matching import align_with_first
 from roboshard.pipeline.outcome import Built, Estimate
-from roboshard.pipeline.plan.planner import Plan, make_plan
+from roboshard.pipeline.plan.planner import BuildPlan, make_plan
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.request import BuildRequest, flags_to_record, merge_flags
 from roboshard.pipeline.schema import resolve_schema
@@ -230,7 +230,7 @@ def _open_layer_builder(contexts: list[Context], destination: Destination) -> "L
     return LayerBuilder.open(contexts, destination.base)
 
 
-def _check_source_versions(gathered: GatheredEpisodes, plan: Plan, layer: "LayerBuilder | None") -> None:
+def _check_source_versions(gathered: GatheredEpisodes, plan: BuildPlan, layer: "LayerBuilder | None") -> None:
     """Check that each source which is a version still has what the plan needs, since it may be cropped or cut."""
     recipe = gathered.context.recipe
     cameras = [*plan.format.cameras, *plan.format.depth]
@@ -250,7 +250,7 @@ def _check_source_versions(gathered: GatheredEpisodes, plan: Plan, layer: "Layer
             _log.warning("The latents of %s are not carried over. --latents encodes them anew.", source.version)
 
 
-def _check_marks(gathered: GatheredEpisodes, destination: Destination, plan: Plan) -> None:
+def _check_marks(gathered: GatheredEpisodes, destination: Destination, plan: BuildPlan) -> None:
     """Refuse to train on an episode that is marked as held out, in the destination or in a source version's store."""
     destination.check_marks(gathered.context, plan, Marks.load(destination.storage, migrate=True))
     for context in gathered.contexts:
@@ -259,7 +259,7 @@ def _check_marks(gathered: GatheredEpisodes, destination: Destination, plan: Pla
             refuse_leak(leaked_episodes(context, plan, Marks.load(storage)), storage)
 
 
-def _estimate(context: Context, destination: Destination, plan: Plan, layer: "LayerBuilder | None") -> Estimate:
+def _estimate(context: Context, destination: Destination, plan: BuildPlan, layer: "LayerBuilder | None") -> Estimate:
     estimate = estimate_build(plan, destination.storage, context.executor.slots)
     estimate = replace(estimate, inventory=context.inventory)
     if not layer:
@@ -274,7 +274,7 @@ def _estimate(context: Context, destination: Destination, plan: Plan, layer: "La
     )
 
 
-def _write_shards(context: Context, destination: Destination, plan: Plan, layer: "LayerBuilder | None") -> Written:
+def _write_shards(context: Context, destination: Destination, plan: BuildPlan, layer: "LayerBuilder | None") -> Written:
     destination.begin()
     sharder = Sharder(
         destination.storage,

@@ -16,7 +16,8 @@ import psutil
 
 from roboshard import StoreError
 from roboshard.loaders import ShardLoader
-from roboshard.maintenance.remove import collect, remove_version
+from roboshard.maintenance.garbage import collect_garbage
+from roboshard.maintenance.remove import remove_version
 from roboshard.maintenance.verify import check_files
 from roboshard.store import Store, load_version, receipts
 from testkit import servers
@@ -103,7 +104,7 @@ class Soak:
             problems += [upload["Key"] for upload in self._s3.list_multipart_uploads(Bucket=BUCKET).get("Uploads", ())]
         self.failures += [f"{trial}: {problem}" for problem in problems]
         remove_version(self.store, self._clean.id, force=True)
-        collect(self.store, delete=True)
+        collect_garbage(self.store, delete=True)
 
     def kill_driver(self):
         (process,) = self._midway()
@@ -141,7 +142,7 @@ class Soak:
         while any(process.poll() is None for process in processes):
             running = True
             try:
-                collect(self.store, delete=True)
+                collect_garbage(self.store, delete=True)
             except StoreError as error:
                 if "is in use" not in str(error):
                     raise

@@ -23,7 +23,7 @@ from roboshard import cli
 from roboshard.config import settings
 from roboshard.errors import ConfigError, RoboshardError
 from roboshard.train.commands import TRAIN, print_outcome
-from roboshard.train.loop.plan import Plan, make_plan
+from roboshard.train.loop.plan import TrainingPlan, make_plan
 from roboshard.train.runs.records import Status, read_record
 from roboshard.train.runs.stopping import on_stop_signal
 
@@ -36,7 +36,7 @@ _SUPERVISOR_EXIT_SECONDS = 10  # after training has ended, for its result to rea
 class _Job:
     """One submission to the cluster. Ray Train may make several attempts at it."""
 
-    plan: Plan  # what to train, and the run's folder
+    plan: TrainingPlan  # what to train, and the run's folder
     folder: Path  # for this submission's own files, inside the run's folder
 
     @property

@@ -149,8 +149,8 @@ def _dataset_index(checkpoint: "Checkpoint", dataset: str | None, version_id: st
     if dataset is None:
         for index, ref in enumerate(checkpoint.record.refs):
             if ref.endswith(version_id):
-                return checkpoint.place(index)
-    return checkpoint.place(dataset)
+                return checkpoint.dataset_index(index)
+    return checkpoint.dataset_index(dataset)
 
 
 def _score_on_data(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> Any:
@@ -164,7 +164,7 @@ def _score_on_data(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> A
     if plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--plot must end in .png, .svg or .pdf, and is {plot_path}.")
 
-    version = load_version(arguments.data or record.refs[checkpoint.place(arguments.dataset)])
+    version = load_version(arguments.data or record.refs[checkpoint.dataset_index(arguments.dataset)])
     index = _dataset_index(checkpoint, arguments.dataset, version.id)
     policy = load_policy(checkpoint.folder, dataset=index, device=arguments.device)
     stride = record.strides[index] if record.strides else 1

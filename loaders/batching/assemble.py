@@ -22,7 +22,7 @@ from roboshard.loaders.batching.numbers import SampleNumbers, look_up_numbers
 from roboshard.loaders.batching.ranges import plan_reads
 from roboshard.loaders.batching.transform import Transform, apply_transform
 from roboshard.loaders.io.prefetch import Prefetcher
-from roboshard.loaders.io.readers import Readers
+from roboshard.loaders.io.fetcher import Fetcher
 from roboshard.loaders.io.reads import BatchTarget, Bytes
 from roboshard.loaders.sampling.sampler import Sampler, WorkerAssignment
 from roboshard.loaders.views.mixture import Mixture
@@ -102,7 +102,7 @@ class BatchAssembler:
         sampler: Gives the samples of each batch.
     """
 
-    def __init__(self, job: WorkerJob, fetcher: Readers, sampler: Sampler) -> None:
+    def __init__(self, job: WorkerJob, fetcher: Fetcher, sampler: Sampler) -> None:
         self._job = job
         self._sampler = sampler
         self._prefetcher = Prefetcher(fetcher, job.read_budget)

@@ -11,7 +11,7 @@ import numpy as np
 
 from roboshard.format.manifest import Shard
 from roboshard.format.npy import Array
-from roboshard.loaders.io.reads import Content, Payload, Read
+from roboshard.loaders.io.reads import ShardSet, Payload, Read
 from roboshard.transforms.chunking import Ints, Mask
 
 MAX_GAP = 64 << 10  # the unwanted bytes that are worth reading in order to save a request
@@ -54,7 +54,7 @@ class PayloadTable(NamedTuple):
         return PayloadTable._make(column[selector] for column in self)
 
 
-def merge_into_reads(shard_set: Content, shards: Sequence[Shard], payloads: PayloadTable, max_gap: int) -> list[Read]:
+def merge_into_reads(shard_set: ShardSet, shards: Sequence[Shard], payloads: PayloadTable, max_gap: int) -> list[Read]:
     """Cover some payloads with reads.
 
     Args:
@@ -99,7 +99,7 @@ def _starts_read(payloads: PayloadTable, gaps_before: Ints, max_gap: int) -> Mas
     return np.asarray(starts_stretch | _differs_from_previous(offsets_in_stretch // _MAX_READ_BYTES))
 
 
-def _can_read_in_place(shard_set: Content, payloads: PayloadTable, gaps_before: Ints, starts_read: Mask) -> Mask:
+def _can_read_in_place(shard_set: ShardSet, payloads: PayloadTable, gaps_before: Ints, starts_read: Mask) -> Mask:
     """Decide for each read whether the kernel can write it straight into a batch buffer.
 
     It can if the shard is on a file system, and all payloads need no decoding, go to one batch, and go there once.

@@ -133,7 +133,7 @@ class _TrackLookup:
             normalized = view.state.statistics.normalize(self.raw(track, rows))
             return view.state.padded(normalized, self._mixture.state_dim)
         if track == "action":
-            actions = view.from_state(self.raw(track, rows), self.raw_states)  # applies the option `relative`
+            actions = view.subtract_state(self.raw(track, rows), self.raw_states)  # applies the option `relative`
             return view.action.padded(view.action.statistics.normalize(actions), self._mixture.action_dim)
         if track in view.version.manifest.tracks:
             values = view.version.track(track).take(rows)
@@ -196,7 +196,7 @@ def _look_up_dataset(mixture: Mixture, dataset: int, rows: Ints, mirrored: Mask 
 
     if view.layer:
         layer_entries = view.version.table(view.layer.index).take(view.records(rows))
-        values["latent_mask"] = _camera_mask(layer_entries, mixture.latent_cameras[dataset], len(mixture.latent_slots))
+        values["latent_mask"] = _camera_mask(layer_entries, mixture.datasets[dataset].latent_cameras, len(mixture.latent_slots))
         if view.layer.stride:  # a layer of clips, which may run past their episode's end
             values["latent_is_pad"] = _clip_is_pad(view, rows, episode_last_rows)
     return values

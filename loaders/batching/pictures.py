@@ -53,9 +53,9 @@ def process_rows(
 
         current_pictures = arrays["image"][row, 0]  # (cameras, H, W, 3)
         if repeats_camera:
-            dataset_cameras = mixture.cameras[arrays["numbers"]["dataset_index"][row]]
+            dataset = mixture.datasets[arrays["numbers"]["dataset_index"][row]]
             for camera in range(len(current_pictures)):
-                if camera not in dataset_cameras:
+                if camera not in dataset.cameras:
                     current_pictures[camera] = current_pictures[0]
 
         if form == "imagenet":

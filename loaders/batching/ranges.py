@@ -19,7 +19,7 @@ from roboshard.format.sample import NumbersLayout
 from roboshard.loaders.batching.decoding import choose_decoder
 from roboshard.loaders.batching.layout import BatchLayout
 from roboshard.loaders.batching.merge import MAX_GAP, PayloadTable, merge_into_reads
-from roboshard.loaders.io.reads import Content, PayloadFormat, Read
+from roboshard.loaders.io.reads import ShardSet, PayloadFormat, Read
 from roboshard.loaders.sampling.sampler import SampleTable
 from roboshard.loaders.views.mixture import Mixture
 from roboshard.transforms.chunking import Ints
@@ -95,7 +95,7 @@ def plan_reads(mixture: Mixture, layout: BatchLayout, samples: SampleTable) -> R
     return plan
 
 
-def _add_zero_fills(plan: ReadPlan, shard_set: Content, absent: PayloadTable) -> None:
+def _add_zero_fills(plan: ReadPlan, shard_set: ShardSet, absent: PayloadTable) -> None:
     columns = (absent.batch.tolist(), absent.target.tolist(), absent.format_index.tolist())
     for batch, target, format_index in zip(*columns, strict=True):
         size = shard_set.formats[format_index].decoded_size
@@ -136,7 +136,7 @@ def _locate_pictures(
             formats.append(PayloadFormat(picture_bytes, decode))
         tables.append(_payload_table(samples, index_entries, stored_cameras, targets, format_indices))
 
-    shard_set = Content(view.version.storage, tuple(formats))
+    shard_set = ShardSet(view.version.storage, tuple(formats))
     return _LocatedPayloads(shard_set, manifest.shards, PayloadTable.concatenate(tables))
 
 
@@ -146,7 +146,7 @@ def _locate_latents(
     view = mixture.views[dataset]
     assert view.layer
     index_entries = view.version.table(view.layer.index).take(view.records(table_rows))
-    ranges = [mixture.latent_cameras[dataset].get(camera) for camera in range(len(mixture.latent_slots))]
+    ranges = [mixture.datasets[dataset].latent_cameras.get(camera) for camera in range(len(mixture.latent_slots))]
     batch_rows = samples.batch_row[:, None, None]
     if view.layer.stride:
         # A layer of clips, whose latents have a fixed size and go into the batch buffer.
@@ -159,7 +159,7 @@ def _locate_latents(
         payload_format = PayloadFormat(decoded_size=None)
         targets = episode_payload_key(mixture, batch_rows, np.arange(len(ranges)))
     payloads = _payload_table(samples, index_entries[:, None], ranges, targets, format_indices=0)
-    return _LocatedPayloads(Content(view.version.storage, (payload_format,)), view.layer.shards, payloads)
+    return _LocatedPayloads(ShardSet(view.version.storage, (payload_format,)), view.layer.shards, payloads)
 
 
 def _payload_table(

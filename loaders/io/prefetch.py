@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from roboshard.loaders.io.disk import PendingRead
-from roboshard.loaders.io.readers import Readers
+from roboshard.loaders.io.fetcher import Fetcher
 from roboshard.loaders.io.reads import BatchTarget, Bytes, Payload, Read
 
 
@@ -43,7 +43,7 @@ class Prefetcher:
             even if they exceed it.
     """
 
-    def __init__(self, fetcher: Readers, budget: int) -> None:
+    def __init__(self, fetcher: Fetcher, budget: int) -> None:
         self._fetcher = fetcher
         self._free_bytes = budget  # negative while one batch needs more than the budget
         self._reads_by_batch: defaultdict[int, list[Read]] = defaultdict(list)

@@ -29,7 +29,7 @@ class Payload(NamedTuple):
         checksum: The XXH3-64 hash of its stored bytes.
         target: Its byte offset in the batch buffer. If its format has no fixed size, this is instead its key in
             `BatchTarget.variable_sized`.
-        format_index: Its format, as an index into `Content.formats`.
+        format_index: Its format, as an index into `ShardSet.formats`.
     """
 
     offset: int
@@ -52,7 +52,7 @@ class PayloadFormat(NamedTuple):
     decode: Decoder | None = None
 
 
-class Content(NamedTuple):
+class ShardSet(NamedTuple):
     """What all reads of one dataset's picture shards, or of its latent shards, have in common.
 
     Attributes:

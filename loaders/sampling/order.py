@@ -17,7 +17,7 @@ from fractions import Fraction
 import numpy as np
 
 from roboshard.loaders.sampling.permutation import FEISTEL_ROUNDS, derive_key, permute, random_words
-from roboshard.loaders.sampling.shares import EpisodeShares
+from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 from roboshard.transforms.chunking import Ints
 
 
@@ -52,7 +52,7 @@ class GlobalOrder:
     key: int | None
     run_length: int = 1
     align_runs: bool = False
-    weighted_episodes: tuple[EpisodeShares | None, ...] = ()
+    weighted_episodes: tuple[WeightedEpisodes | None, ...] = ()
 
     def __len__(self) -> int:
         return sum(self.quotas)

@@ -12,7 +12,7 @@ from roboshard.errors import ConfigError
 from roboshard.loaders.sampling.interleaved import InterleavedOrder
 from roboshard.loaders.sampling.order import GlobalOrder
 from roboshard.loaders.sampling.permutation import derive_key
-from roboshard.loaders.sampling.shares import EpisodeShares
+from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 
 MAX_RUN_LENGTH = 4096
 MAX_LANES = 2**31
@@ -59,7 +59,7 @@ class OrderInputs:
         return derive_key(self.ids, self.weights, self.seed)
 
     def make_order(
-        self, sizes: tuple[int, ...], quotas: tuple[int, ...], weighted_episodes: tuple[EpisodeShares | None, ...]
+        self, sizes: tuple[int, ...], quotas: tuple[int, ...], weighted_episodes: tuple[WeightedEpisodes | None, ...]
     ) -> GlobalOrder | InterleavedOrder:
         """Build the order that these settings describe.
 

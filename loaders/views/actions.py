@@ -47,7 +47,7 @@ def recorded_gripper(view: View) -> tuple[int, float, float] | None:
     return robot_names.index("gripper"), closed, opened
 
 
-class Actions:
+class ActionClassifier:
     """Classifies the dimensions of one view's action, each of which is given by its index.
 
     The evidence is the build preset that made a dimension, its name, and how it correlates with the state in a sample

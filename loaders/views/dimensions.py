@@ -123,7 +123,7 @@ def _apply_slots_to_view(track: str, view: View, slots: Slots, truncate: bool) -
             raise ConfigError(f"{problem}. Give each a slot, or set truncate to true to drop them.")
         view = view.reordered(track, kept)
     batch_indices = tuple(slot_of_dimension[index] for index in kept)
-    return view.with_vector(replace(view.vector(track), places=batch_indices))
+    return view.with_vector(replace(view.vector(track), batch_indices=batch_indices))
 
 
 def _assign_slots(track: str, view: View, slots: Slots) -> dict[int, int]:
@@ -156,8 +156,8 @@ def apply_saved_layout(view: View, saved: Preprocessor) -> View:
 
     A resumed training run then sees the numbers that it began with, even if this release would choose others.
     """
-    state = replace(view.state, statistics=saved.state, order=saved.state_order, places=saved.state_places)
-    action = replace(view.action, statistics=saved.action, order=saved.action_order, places=saved.action_places)
+    state = replace(view.state, statistics=saved.state, order=saved.state_order, batch_indices=saved.state_places)
+    action = replace(view.action, statistics=saved.action, order=saved.action_order, batch_indices=saved.action_places)
     for vector in (state, action):
         if vector.order:
             view = view.reordered(vector.track, vector.order)  # only to renumber `view.mirrored`, which is not saved

@@ -6,8 +6,8 @@
 import numpy as np
 
 from roboshard.errors import ConfigError
-from roboshard.loaders.options import Weights
-from roboshard.loaders.sampling.shares import EpisodeShares
+from roboshard.loaders.options import EpisodeWeightTable
+from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 from roboshard.loaders.views.selection import Selection
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.identity import identities
@@ -15,7 +15,7 @@ from roboshard.store.version import Version
 from roboshard.transforms.chunking import Mask
 
 
-def weigh_episodes(version: Version, episode_mask: Mask, selection: Selection, weights: Weights) -> EpisodeShares:
+def weigh_episodes(version: Version, episode_mask: Mask, selection: Selection, weights: EpisodeWeightTable) -> WeightedEpisodes:
     """Work out the fraction of the dataset's draws that each episode gets.
 
     Args:
@@ -33,10 +33,10 @@ def weigh_episodes(version: Version, episode_mask: Mask, selection: Selection, w
     has_samples = selection.counts > 0
     if not episode_weights[has_samples].any():
         raise ConfigError(f"episode_weights= gives no episode of {version} that has samples a weight above 0.")
-    return EpisodeShares.of(selection.counts, episode_weights)
+    return WeightedEpisodes.from_weights(selection.counts, episode_weights)
 
 
-def _check_episode_numbers(version: Version, chosen_numbers: list[int], weights: Weights) -> None:
+def _check_episode_numbers(version: Version, chosen_numbers: list[int], weights: EpisodeWeightTable) -> None:
     """Refuse a weight for an episode that does not exist, and a chosen episode that has no weight."""
     unknown = weights.by_episode.keys() - set(version.episodes["number"].tolist())
     if unknown:
@@ -49,7 +49,7 @@ def _check_episode_numbers(version: Version, chosen_numbers: list[int], weights:
         )
 
 
-def _check_table_matches(version: Version, weights: Weights) -> None:
+def _check_table_matches(version: Version, weights: EpisodeWeightTable) -> None:
     """Refuse a table of weights that was written for other episodes with the same numbers.
 
     `roboshard info --episodes` writes a hash of each episode's content into the table's `check` column.

@@ -20,7 +20,7 @@ from roboshard.format.manifest import Shard
 from roboshard.loaders.augment import Augment
 from roboshard.loaders.options import Dimensions, PerDataset, ViewOptions
 from roboshard.loaders.views import dimensions
-from roboshard.loaders.views.actions import Actions
+from roboshard.loaders.views.actions import ActionClassifier
 from roboshard.loaders.views.cameras import FilledSlots, batch_image_size, depth_axis, latent_axis, picture_axis
 from roboshard.loaders.views.relative import make_relative
 from roboshard.loaders.views.shared_statistics import borrow_statistics, pool_statistics
@@ -126,7 +126,7 @@ class Mixture:
     extra: tuple[str, ...]
     other_tracks: tuple[str, ...]
 
-    # Each of the next six properties has one entry for each dataset, in the order of `datasets`.
+    # Each of the next three properties has one entry for each dataset, in the order of `datasets`.
 
     @cached_property
     def views(self) -> tuple[View, ...]:
@@ -135,18 +135,6 @@ class Mixture:
     @cached_property
     def weights(self) -> tuple[float, ...]:
         return tuple(dataset.weight for dataset in self.datasets)
-
-    @cached_property
-    def cameras(self) -> tuple[FilledSlots, ...]:
-        return tuple(dataset.cameras for dataset in self.datasets)
-
-    @cached_property
-    def depth_fields(self) -> tuple[FilledSlots, ...]:
-        return tuple(dataset.depth_fields for dataset in self.datasets)
-
-    @cached_property
-    def latent_cameras(self) -> tuple[FilledSlots, ...]:
-        return tuple(dataset.latent_cameras for dataset in self.datasets)
 
     @property
     def versions(self) -> list[Version]:
@@ -180,9 +168,11 @@ class Mixture:
     @cached_property
     def stacks(self) -> list[Stack]:
         """The RGB pictures, and then the depth maps if there are any."""
-        stacks = [Stack("image", self.slots, self.cameras, self.pictures)]
+        cameras = tuple(dataset.cameras for dataset in self.datasets)
+        stacks = [Stack("image", self.slots, cameras, self.pictures)]
         if self.depth_slots:
-            stacks.append(Stack("depth", self.depth_slots, self.depth_fields, self.depth_maps))
+            depth_fields = tuple(dataset.depth_fields for dataset in self.datasets)
+            stacks.append(Stack("depth", self.depth_slots, depth_fields, self.depth_maps))
         return stacks
 
     @cached_property
@@ -332,7 +322,7 @@ def _option_values(options: ViewOptions, augment: Augment | None) -> Iterator[tu
         for candidates in slots.values():
             yield option, candidates
     if augment:
-        yield from augment.signs().items()
+        yield from augment.mirror_dimensions().items()
 
 
 def _list_other_tracks(options: ViewOptions, has_depth: bool) -> tuple[str, ...]:
@@ -412,7 +402,7 @@ def _settle_vectors(
 
 def _with_mirror(view: View, augment: Augment) -> View:
     """Record which dimensions change sign in a mirrored sample."""
-    signs = augment.signs()
+    signs = augment.mirror_dimensions()
     state = _find_mirrored_dimensions(view, "state", signs["mirror_state"])
     action = _find_mirrored_dimensions(view, "action", signs["mirror_action"])
     return replace(view, mirrored=MirroredDimensions(state, action))
@@ -434,7 +424,7 @@ def _with_action_options(view: View, options: ViewOptions) -> View:
     """Check that `stride=` suits the dataset's actions, and apply `relative=`."""
     action_kind = view.option_value(options.action_kind)
     if view.stride > 1 and action_kind is None:
-        Actions(view).check_stride()
+        ActionClassifier(view).check_stride()
     return make_relative(view, view.option_value(options.relative), action_kind)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from roboshard.errors import ConfigError
-from roboshard.loaders.views.actions import Actions
+from roboshard.loaders.views.actions import ActionClassifier
 from roboshard.loaders.views.selection import select_training_steps
 from roboshard.loaders.views.vector import RowStream
 from roboshard.loaders.views.view import RelativeDimensions, View
@@ -32,7 +32,7 @@ def make_relative(view: View, relative: bool | dict[int | str, int | str] | None
     """
     if not relative:
         return view
-    classifier = Actions(view)
+    classifier = ActionClassifier(view)
     if relative is True:
         pairs = _pair_all_but_grippers(view, classifier)
     else:
@@ -61,13 +61,13 @@ def relative_training_actions(view: View) -> RowStream:
     def read_blocks() -> Iterator[Floats]:
         for rows in row_blocks:
             action_rows, is_pad = view.window(rows, view.action_offsets)
-            chunks = view.from_state(view.action.take(action_rows), view.state.take(rows))
+            chunks = view.subtract_state(view.action.take(action_rows), view.state.take(rows))
             yield chunks[~is_pad]
 
     return RowStream(action_count, read_blocks)
 
 
-def _pair_all_but_grippers(view: View, classifier: Actions) -> dict[int, int]:
+def _pair_all_but_grippers(view: View, classifier: ActionClassifier) -> dict[int, int]:
     """Map action dimensions to state dimensions: by name if both have the same distinct names, otherwise by index."""
     action_names = view.action.statistics.names
     state_names = view.state.statistics.names

@@ -58,7 +58,7 @@ def _group_batch_dimensions(track: str, views: list[View]) -> dict[_GroupKey, li
     batch_dimensions: defaultdict[int, BatchDimension] = defaultdict(dict)
     for dataset, view in enumerate(views):
         vector = view.vector(track)
-        batch_indices = vector.places or range(vector.statistics.width)
+        batch_indices = vector.batch_indices or range(vector.statistics.width)
         for index, batch_index in enumerate(batch_indices):
             batch_dimensions[batch_index][dataset] = index
 

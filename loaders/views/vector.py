@@ -43,7 +43,7 @@ class Vector:
         statistics: Of the dimensions that are kept, in the order that `take` returns them. Their number is the width.
         adapted: With an adapter, its output for every step, float32 (steps, n). This is read instead of the track.
         order: For each kept dimension, its column in the track. Empty if the first columns are kept as they lie.
-        places: For each kept dimension, its index in a batch's vector. Empty if they fill the batch's first dimensions.
+        batch_indices: For each kept dimension, its index in a batch's vector. Empty if they fill the batch's first dimensions.
     """
 
     version: Version
@@ -51,7 +51,7 @@ class Vector:
     statistics: Statistics
     adapted: SharedArray | None = None
     order: tuple[int, ...] = ()
-    places: tuple[int, ...] = ()
+    batch_indices: tuple[int, ...] = ()
 
     def take(self, rows: Ints) -> Floats:
         """Return the raw values at these rows of the version, as float32 (*rows.shape, width)."""
@@ -62,7 +62,7 @@ class Vector:
 
     def padded(self, values: Array, batch_width: int) -> Array:
         """Spread values (..., width) over a batch's (..., batch_width), with zeros in the other dimensions."""
-        return padded(values, batch_width, self.places)
+        return padded(values, batch_width, self.batch_indices)
 
     def reordered(self, order: tuple[int, ...]) -> "Vector":
         """Return a copy that keeps these columns of the track, in this order. It must not have an order yet."""

@@ -14,7 +14,7 @@ import numpy as np
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import Layer
 from roboshard.loaders.options import PerDataset, ViewOptions
-from roboshard.loaders.sampling.shares import EpisodeShares
+from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 from roboshard.loaders.shared_memory import SharedArray
 from roboshard.loaders.views.episode_weights import weigh_episodes
 from roboshard.loaders.views.rewards import returns_to_go
@@ -65,7 +65,7 @@ class View:
         returns: With `gamma=`, the discounted return of every row, as float32 (steps,).
         relative: The action dimensions that are given relative to the state.
         mirrored: With a mirroring augmentation, the dimensions whose sign it flips.
-        shares: With `episode_weights=`, the fraction of this dataset's draws that each episode gets.
+        weighted_episodes: With `episode_weights=`, the fraction of this dataset's draws that each episode gets.
     """
 
     version: Version
@@ -81,7 +81,7 @@ class View:
     returns: SharedArray | None
     relative: RelativeDimensions = _NO_RELATIVE_DIMENSIONS
     mirrored: MirroredDimensions | None = None
-    shares: EpisodeShares | None = None
+    weighted_episodes: WeightedEpisodes | None = None
 
     @property
     def aliases(self) -> tuple[str, str]:
@@ -170,7 +170,7 @@ class View:
         first_rows, last_rows = self.bounds(rows)
         return chunking.window(rows, first_rows, last_rows, np.array(offsets, np.int64) * self.stride)
 
-    def from_state(self, chunks: Floats, states: Floats) -> Floats:
+    def subtract_state(self, chunks: Floats, states: Floats) -> Floats:
         """Subtract each sample's raw state (N, S) from the relative dimensions of its raw actions (N, K, A)."""
         if not self.relative.action:
             return chunks
@@ -202,10 +202,10 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
     returns = None
     if options.gamma is not None:
         returns = returns_to_go(version, episode_mask, options.gamma)
-    shares = None
+    weighted_episodes = None
     weights = _value_for_dataset(options.episode_weights, aliases)
     if weights and options.split != "val":  # validation is never weighted
-        shares = weigh_episodes(version, episode_mask, selection, weights)
+        weighted_episodes = weigh_episodes(version, episode_mask, selection, weights)
 
     return View(
         version=version,
@@ -219,7 +219,7 @@ def open_view(version: Version, reference: str, options: ViewOptions) -> View:
         stride=stride,
         layer=layer,
         returns=returns,
-        shares=shares,
+        weighted_episodes=weighted_episodes,
     )
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from roboshard.loaders.batching.assemble import Processing, WorkerJob
 from roboshard.loaders.batching.collate import Batch, FilledRows, collate
 from roboshard.loaders.batching.layout import BatchLayout
-from roboshard.loaders.io.readers import wants_direct_io
+from roboshard.loaders.io.fetcher import wants_direct_io
 from roboshard.loaders.io.reads import Bytes, ReadCounts
 from roboshard.loaders.options import ReadOptions
 from roboshard.loaders.sampling.sampler import Sampler, WorkerAssignment

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from roboshard.errors import RoboshardError
 from roboshard.loaders.batching.assemble import BatchAssembler, WorkerJob
 from roboshard.loaders.batching.collate import FilledRows
-from roboshard.loaders.io.readers import Readers
+from roboshard.loaders.io.fetcher import Fetcher
 from roboshard.loaders.io.reads import ReadCounts
 from roboshard.loaders.options import ReadOptions
 from roboshard.loaders.sampling.sampler import Sampler
@@ -78,7 +78,7 @@ def _use_batch_scheduling() -> None:
 def _serve(connection: Connection) -> None:
     setup: WorkerSetup = connection.recv()
     setup.job.mixture.fetch_tables()
-    fetcher = Readers(setup.job.mixture.versions, setup.options)
+    fetcher = Fetcher(setup.job.mixture.versions, setup.options)
     gc.freeze()  # all that exists now lives as long as the worker, so the collector need not scan it again
     assembler = None
     unfinished_batches = 0

@@ -27,13 +27,13 @@ class EpisodeToCheck(NamedTuple):
 
     Attributes:
         number: The episode's number.
-        footage: Where each camera's pictures are, in the form that `Source.frames` takes.
+        picture_refs: Where each camera's pictures are, in the form that `Source.frames` takes.
         first_frame: The frame number of its first step.
         is_moving: For each step, whether the robot moves between it and the next.
     """
 
     number: int
-    footage: Any
+    picture_refs: Any
     first_frame: int
     is_moving: Mask
 
@@ -104,7 +104,7 @@ def check_cameras(task: CameraCheckTask) -> tuple[list[CameraWarning], Faults]:
 def _decode_episode(source: Source, episode: EpisodeToCheck, resizers: list[Resizer]) -> list[_CameraHistory]:
     histories = [_CameraHistory() for _ in resizers]
     stop_frame = episode.first_frame + len(episode.is_moving)
-    for step, pictures in enumerate(source.frames(episode.footage, episode.first_frame, stop_frame, 1)):
+    for step, pictures in enumerate(source.frames(episode.picture_refs, episode.first_frame, stop_frame, 1)):
         # Any depth maps come after the colour pictures. They are decoded, and not looked at.
         for history, resize, picture in zip(histories, resizers, pictures, strict=False):
             if picture is not None:

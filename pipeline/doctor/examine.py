@@ -266,7 +266,7 @@ def _make_camera_tasks(context: Context, episodes: list[Kept], stds: dict[str, F
             tasks.append(CameraCheckTask(context.source, list(context.schema.cameras), context.schema.fps, episodes=[]))
             steps_in_task = 0
         is_moving = _is_moving(episode, stds, _VISIBLE_MOVE, context.spool)
-        tasks[-1].episodes.append(EpisodeToCheck(episode.number, episode.footage, episode.first_frame, is_moving))
+        tasks[-1].episodes.append(EpisodeToCheck(episode.number, episode.picture_refs, episode.first_frame, is_moving))
         steps_in_task += episode.length
     return tasks
 

@@ -11,7 +11,7 @@ from roboshard.config import settings
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import Layer
 from roboshard.store.episode_ranges import Ranges
-from roboshard.store.playback import Playback, RangeReader
+from roboshard.store.playback import Playback, ShardReader
 from roboshard.store.version import Version
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _CONTEXT_TOKENS = 512  # Wan's pipeline pads every text embedding to this length
 
 
-class LayerReader(RangeReader):
+class LayerReader(ShardReader):
     """Reads one camera of a latent layer. It is a context manager.
 
     Args:

@@ -27,7 +27,7 @@ from roboshard.pipeline.latents.embeddings import embed_texts, write_embeddings
 from roboshard.pipeline.latents.weights import TEXT_ENCODER_FILES, VAE_FILES, Weights
 from roboshard.pipeline.latents.writer import LayerTask, padded_frame_count, write_layer_shard
 from roboshard.pipeline.plan.packing import Piece
-from roboshard.pipeline.plan.planner import Plan, PlannedShard, numbers_bytes, pack_shards
+from roboshard.pipeline.plan.planner import BuildPlan, PlannedShard, numbers_bytes, pack_shards
 from roboshard.pipeline.plan.shard_format import ShardFormat
 from roboshard.pipeline.presets.poses import POSES
 from roboshard.pipeline.recipe import Recipe
@@ -134,7 +134,7 @@ class LayerBuilder:
 
     # Planning and estimating.
 
-    def plan(self, frames: Plan) -> Plan:
+    def plan(self, frames: BuildPlan) -> BuildPlan:
         """Turn the plan of the frame shards into the plan of the layer's shards.
 
         In the result, the start and the stop of a shard's pieces count records, and not steps.
@@ -154,7 +154,8 @@ class LayerBuilder:
         cameras = tuple(Camera(name, key, *size) for name, key in self.schema.latent_cameras.items())
         format = replace(frames.format, cameras=cameras, native=False, codec="raw", depth=(), depth_units=())
         shards = pack_shards(frames.episodes, frames.splits, partial(self._records, format), self.recipe.shard_mb)
-        return replace(frames, format=format, shards=shards, views=self.schema.places(self.schema.latent_cameras))
+        camera_indices = self.schema.camera_indices(self.schema.latent_cameras)
+        return replace(frames, format=format, shards=shards, camera_indices=camera_indices)
 
     def _check_size(self, size: Size) -> None:
         # An append must keep the existing layer's size, so there it is enough that the VAE can take it.
@@ -195,7 +196,7 @@ class LayerBuilder:
         count = math.ceil(episode.length / self._stride) if self._stride else 1
         return _EpisodeRecords(count, size)
 
-    def bytes(self, plan: Plan, shards: list[PlannedShard]) -> int:
+    def bytes(self, plan: BuildPlan, shards: list[PlannedShard]) -> int:
         """Estimate the total size of these shards of the layer's plan."""
         total = 0
         for shard in shards:
@@ -203,7 +204,7 @@ class LayerBuilder:
                 total += len(piece) * self._records(plan.format, plan.episodes[piece.episode]).bytes_per_record
         return total
 
-    def seconds(self, plan: Plan) -> float:
+    def seconds(self, plan: BuildPlan) -> float:
         """Estimate how long one encoder on this machine would take for the layer's plan, by timing one short video."""
         seconds_per_frame = self._time_one_frame(plan.format.cameras[0])
         frames = 0
@@ -264,7 +265,7 @@ class LayerBuilder:
             return "bfloat16" if on_cluster_gpus else "float32"
         return models.fastest_dtype()
 
-    def _write_shards(self, sharder: Sharder, plan: Plan, dtype: str) -> tuple[Plan, list[Made]]:
+    def _write_shards(self, sharder: Sharder, plan: BuildPlan, dtype: str) -> tuple[BuildPlan, list[Made]]:
         """Write the layer's shards. Return the plan without any undecodable episodes, and the finished shards."""
         vae = models.Vae(self.vae, dtype, self.recipe.latent_tiling)
         storage = sharder.storage
@@ -284,7 +285,7 @@ class LayerBuilder:
         return final_plan, shards
 
     def _make_task(
-        self, sharder: Sharder, vae: models.Vae, plan: Plan, shard: PlannedShard, _suggested_threads: int
+        self, sharder: Sharder, vae: models.Vae, plan: BuildPlan, shard: PlannedShard, _suggested_threads: int
     ) -> LayerTask:
         stretches = []
         for piece in shard.pieces:
@@ -318,7 +319,7 @@ class LayerBuilder:
         return piece.start * self._stride, last_clip * self._stride + 1
 
     def _write_tables(
-        self, spool: Spool, plan: Plan, shards: list[Made], dtype: str, embeddings: list[Parked], storage: Storage
+        self, spool: Spool, plan: BuildPlan, shards: list[Made], dtype: str, embeddings: list[Parked], storage: Storage
     ) -> Layer:
         """Write the layer's index and text embeddings to `storage`, and return the layer's entry for the manifest."""
         records = sum(written.shard.samples for written in shards)

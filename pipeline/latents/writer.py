@@ -165,7 +165,7 @@ def _decode_records(task: LayerTask, stretch: Stretch) -> Generator[_DecodedReco
 
     window: deque[_StepImages] = deque(maxlen=steps_per_record)
     steps_decoded = 0
-    frames = resized(task.source, task.format, stretch.footage, stretch.first_frame, steps_to_decode, 1)
+    frames = resized(task.source, task.format, stretch.picture_refs, stretch.first_frame, steps_to_decode, 1)
     with contextlib.closing(frames):
         for start in starts:
             stop = min(start + steps_per_record, steps_to_decode)

@@ -49,7 +49,7 @@ def _decode_sizes(gathered: GatheredEpisodes, camera_count: int) -> tuple[dict[i
         with contextlib.closing(gathered.contexts[source_index].source) as source:
             for episode in episodes:
                 try:
-                    (pictures,) = source.frames(episode.footage[:camera_count], 0, 1, 1)
+                    (pictures,) = source.frames(episode.picture_refs[:camera_count], 0, 1, 1)
                 except BadEpisode as error:
                     faults[episode.number] = error
                     continue

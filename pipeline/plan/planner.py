@@ -59,7 +59,7 @@ class PlannedSource:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     """What a build will write.
 
     Attributes:
@@ -69,7 +69,7 @@ class Plan:
         splits: Each episode's split, by its number.
         forced_splits: By uid, the splits that differ from what the hash of the uid gives.
         faults: What is wrong with each bad episode that is left out.
-        views: For each camera of `format`, its position among all the cameras that are read. A layer of
+        camera_indices: For each camera of `format`, its position among all the cameras that are read. A layer of
             latents can use other cameras than the pictures do.
         sources: One for each of the build's sources.
         origins: The source that each episode was recorded in, and its number there.
@@ -81,7 +81,7 @@ class Plan:
     splits: dict[int, Split]
     forced_splits: dict[str, Split]
     faults: Faults
-    views: tuple[int, ...]
+    camera_indices: tuple[int, ...]
     sources: tuple[PlannedSource, ...]
     origins: Origins
 
@@ -104,9 +104,9 @@ class Plan:
         source_index = self.episodes[episode].source_index
         return self.sources[source_index].source, self._format_by_source[source_index]
 
-    def footage(self, episode: Kept) -> tuple[Any, ...]:
+    def picture_refs(self, episode: Kept) -> tuple[Any, ...]:
         """Return where an episode's pictures are for the cameras of `format`, as `Source.frames` takes it."""
-        return tuple(episode.footage[index] for index in self.views)
+        return tuple(episode.picture_refs[index] for index in self.camera_indices)
 
     def instructions(self) -> list[str]:
         """Return the distinct instructions of all the episodes, sorted."""
@@ -120,7 +120,7 @@ class Plan:
             piece_sizes.append(len(piece) * step_bytes)
         return round(sum(piece_sizes)) + len(tar.END)
 
-    def without(self, faults: Faults) -> "Plan":
+    def without(self, faults: Faults) -> "BuildPlan":
         """Return the plan without some bad episodes.
 
         The other episodes stay in their shards. So if the statistics stay too, the shards that are written can be kept.
@@ -133,7 +133,7 @@ class Plan:
         episodes = {number: episode for number, episode in self.episodes.items() if number not in faults}
         return replace(self, episodes=episodes, shards=shards, faults=self.faults | faults)
 
-    def with_statistics_remeasured(self, spool: Spool) -> "Plan":
+    def with_statistics_remeasured(self, spool: Spool) -> "BuildPlan":
         """Return the plan with the statistics of the training episodes that it has, for use after `without`."""
         training = _training_episodes(self.episodes.values(), self.splits)
         old = self.format
@@ -143,7 +143,7 @@ class Plan:
         return replace(self, format=replace(old, state=state, action=action))
 
 
-def make_plan(gathered: GatheredEpisodes, stats_version: Version | None) -> Plan:
+def make_plan(gathered: GatheredEpisodes, stats_version: Version | None) -> BuildPlan:
     """Plan a build.
 
     Args:
@@ -169,14 +169,14 @@ def make_plan(gathered: GatheredEpisodes, stats_version: Version | None) -> Plan
     shards = []
     if not context.recipe.no_frames:
         shards = pack_shards(episodes, splits.by_episode, count_and_size, context.recipe.shard_mb)
-    return Plan(
+    return BuildPlan(
         format=format,
         episodes=episodes,
         shards=shards,
         splits=splits.by_episode,
         forced_splits=splits.forced,
         faults=gathered.faults,
-        views=context.schema.places(context.schema.stored_cameras),
+        camera_indices=context.schema.camera_indices(context.schema.stored_cameras),
         sources=_plan_sources(gathered.contexts),
         origins=gathered.origins,
     )

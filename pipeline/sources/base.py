@@ -298,19 +298,19 @@ class Source(Protocol):
         """
 
     def frames(
-        self, footage: Any, start: int, stop: int, threads: int
+        self, picture_refs: Any, start: int, stop: int, threads: int
     ) -> Generator[Sequence["Picture | None"], None, None]:
         """Decode some of an episode's pictures.
 
         Args:
-            footage: A tuple of the picture references that `read` returned in `Steps.footage`: all of them, or those
-                of some cameras only.
+            picture_refs: A tuple of the picture references that `read` returned in `Steps.footage`: all of them, or
+                those of some cameras only.
             start: The first step to decode, in the numbering of `Steps.first_frame`.
             stop: The step after the last one to decode.
             threads: How many threads a video decoder may use.
 
         Yields:
-            For each step, one picture for each entry of `footage`, or None where that entry is None.
+            For each step, one picture for each entry of `picture_refs`, or None where that entry is None.
 
         Raises:
             BadEpisode: If a picture is missing or damaged.

@@ -27,7 +27,7 @@ from roboshard.pipeline.sources.base import (
     Steps,
 )
 from roboshard.store import Store, lineage
-from roboshard.store.playback import Playback, RangeReader
+from roboshard.store.playback import Playback, ShardReader
 from roboshard.store.storage import FileInfo
 from roboshard.store.version import Version
 from roboshard.transforms.depth import UNITS
@@ -70,7 +70,7 @@ class StoredSource:
         manifest = self.version.manifest
         extra = [name for name in manifest.tracks if name not in TRACKS]
         recorded = {key: manifest.recipe.get(key) for key in ("val_ratio", "shard_mb", "allow_missing_video")}
-        return manifest.shape() | recorded | {"extra": extra}
+        return manifest.build_options() | recorded | {"extra": extra}
 
     def check_resize(self, cameras: Sequence[Camera], resize: str) -> None:
         """Refuse to resize the stored pictures in a way that a robot, which resizes only once, could not reproduce.
@@ -181,18 +181,18 @@ class StoredSource:
     def _read_poses(self, playback: Playback) -> Array:
         """An episode's poses from the episode layer, as (steps, 16). Past the layer's --max-frames the last repeats."""
         layer = self.version.layer("episode")
-        with RangeReader(self.version, layer.shards) as reader:
+        with ShardReader(self.version, layer.shards) as reader:
             # In a layer's record, the arrays that belong to no camera come after each camera's latents.
             data = reader.read(playback.record(layer, 0), len(layer.cameras))
         poses = record_members(data)["extrinsic"].reshape(-1, 16)
         return np.asarray(poses[np.minimum(np.arange(playback.length), len(poses) - 1)])
 
     def frames(
-        self, footage: Sequence[_StoredPictures | None], start: int, stop: int, threads: int
+        self, picture_refs: Sequence[_StoredPictures | None], start: int, stop: int, threads: int
     ) -> Generator[Sequence[Array | None], None, None]:
-        present = [reference for reference in footage if reference]
+        present = [reference for reference in picture_refs if reference]
         if not present:
-            yield from [[None] * len(footage)] * (stop - start)
+            yield from [[None] * len(picture_refs)] * (stop - start)
             return
         playback = Playback.of(self.version, present[0].episode)
         # A caller may ask for step 0 only to learn the pictures' size. If that step was cut, it gets the first one.
@@ -200,7 +200,7 @@ class StoredSource:
         steps = range(first, first + stop - start)
         for arrays in playback.fields(steps, [reference.field for reference in present]):
             pictures = iter(arrays)
-            yield [next(pictures) if reference else None for reference in footage]
+            yield [next(pictures) if reference else None for reference in picture_refs]
 
     def close(self) -> None:
         """Nothing stays open."""

@@ -24,7 +24,7 @@ from roboshard.format.index import index_dtype
 from roboshard.format.manifest import Codec
 from roboshard.format.npy import Array
 from roboshard.pipeline.outcome import Estimate
-from roboshard.pipeline.plan.planner import Plan, PlannedShard
+from roboshard.pipeline.plan.planner import BuildPlan, PlannedShard
 from roboshard.pipeline.sources import BadEpisode
 from roboshard.pipeline.write.writer import resized
 from roboshard.store.storage import Storage
@@ -42,7 +42,7 @@ class _Trial(NamedTuple):
     seconds_per_step: float  # that one core spends on a step, with the plan's own codec
 
 
-def estimate_build(plan: Plan, storage: Storage, workers: int) -> Estimate:
+def estimate_build(plan: BuildPlan, storage: Storage, workers: int) -> Estimate:
     """Estimate the size and the time of a plan's shards of pictures. Latents are not counted.
 
     Args:
@@ -67,7 +67,7 @@ def estimate_build(plan: Plan, storage: Storage, workers: int) -> Estimate:
     )
 
 
-def check_disk_space(storage: Storage, plan: Plan, to_write: list[PlannedShard]) -> None:
+def check_disk_space(storage: Storage, plan: BuildPlan, to_write: list[PlannedShard]) -> None:
     """Raise StorageError if the store's disk cannot hold these shards and the plan's tables."""
     if not to_write:
         return
@@ -95,7 +95,7 @@ def check_disk_space(storage: Storage, plan: Plan, to_write: list[PlannedShard])
         )
 
 
-def _run_trial(plan: Plan, codec_names: Sequence[Codec]) -> _Trial:
+def _run_trial(plan: BuildPlan, codec_names: Sequence[Codec]) -> _Trial:
     """Decode the first steps of a few evenly spaced episodes, and encode them with each of these codecs."""
     raw_bytes = plan.format.raw_picture_bytes
     max_steps = max(1, _MAX_TRIAL_BYTES // max(raw_bytes, 1))
@@ -114,7 +114,7 @@ def _run_trial(plan: Plan, codec_names: Sequence[Codec]) -> _Trial:
         source, format = plan.reading(episode.number)
         count = min(episode.length, _TRIAL_STEPS, max_steps // len(episodes))
         with contextlib.suppress(BadEpisode), contextlib.closing(source):
-            for pictures in resized(source, format, plan.footage(episode), episode.first_frame, count, 1):
+            for pictures in resized(source, format, plan.picture_refs(episode), episode.first_frame, count, 1):
                 steps += 1
                 for name in codec_names:
                     encode_start = time.perf_counter()
@@ -140,11 +140,11 @@ def _encode_step(encoders: list[FrameCodec], pictures: list[Array | None]) -> in
     return size
 
 
-def _shard_bytes(plan: Plan, shards: list[PlannedShard], picture_bytes: float) -> int:
+def _shard_bytes(plan: BuildPlan, shards: list[PlannedShard], picture_bytes: float) -> int:
     return sum(plan.shard_bytes(shard, picture_bytes) for shard in shards)
 
 
-def _table_bytes(plan: Plan) -> int:
+def _table_bytes(plan: BuildPlan) -> int:
     """Return the disk space for the index and for the tables of the state, the action and the other tracks."""
     first_episode = next(iter(plan.episodes.values()))
     track_row_bytes = sum(track.dtype.itemsize * math.prod(track.shape[1:]) for track in first_episode.tracks.values())

@@ -21,7 +21,7 @@ from roboshard.format.npy import Array
 from roboshard.pipeline.executors import Executor
 from roboshard.pipeline.faults import Faults, SkimmedEpisodesAreBad, bad_episodes_error
 from roboshard.pipeline.plan.packing import Piece
-from roboshard.pipeline.plan.planner import Plan, PlannedShard
+from roboshard.pipeline.plan.planner import BuildPlan, PlannedShard
 from roboshard.pipeline.sources import BadEpisode
 from roboshard.pipeline.spool import Parked, Spool
 from roboshard.pipeline.write.estimate import check_disk_space
@@ -62,7 +62,7 @@ class Written:
             the manifest.
     """
 
-    plan: Plan
+    plan: BuildPlan
     frames: list[Made]
     latents: list[Made] = field(default_factory=list)
     layers: dict[str, Callable[[Storage], Layer]] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Sharder:
     progress: Reporting
     measures_statistics: bool
 
-    def write_frames(self, plan: Plan) -> Written:
+    def write_frames(self, plan: BuildPlan) -> Written:
         """Write the plan's shards of pictures."""
         check_disk = partial(check_disk_space, self.storage, plan)
         final_plan, shards = self.run(plan, check_disk, self._make_frame_task, write_shard)
@@ -96,11 +96,11 @@ class Sharder:
 
     def run(
         self,
-        plan: Plan,
+        plan: BuildPlan,
         check_disk: Callable[[list[PlannedShard]], None],
-        make_task: Callable[[Plan, PlannedShard, int], ShardTask],
+        make_task: Callable[[BuildPlan, PlannedShard, int], ShardTask],
         run_task: Callable[[Any], Receipt],
-    ) -> tuple[Plan, list[Made]]:
+    ) -> tuple[BuildPlan, list[Made]]:
         """Reuse or write every shard of a plan. If episodes turn out bad and may be skipped, repeat without them.
 
         Args:
@@ -137,7 +137,7 @@ class Sharder:
                 raise SkimmedEpisodesAreBad(skimmed)
             plan = self.without(plan, faults)
 
-    def without(self, plan: Plan, faults: Faults) -> Plan:
+    def without(self, plan: BuildPlan, faults: Faults) -> BuildPlan:
         """Return the plan without some bad episodes. If the statistics are measured again, every shard changes."""
         plan = plan.without(faults)
         if not plan.episodes:
@@ -146,14 +146,14 @@ class Sharder:
             return plan.with_statistics_remeasured(self.spool)
         return plan
 
-    def stretch(self, plan: Plan, piece: Piece, ahead: int) -> Stretch:
+    def stretch(self, plan: BuildPlan, piece: Piece, ahead: int) -> Stretch:
         """Read the numbers of a piece of an episode from the spool, with the actions of up to `ahead` more steps."""
         episode = plan.episodes[piece.episode]
         return Stretch(
             episode=piece.episode,
             uid=episode.source.uid,
             first_frame=episode.first_frame + piece.start,
-            footage=plan.footage(episode),
+            picture_refs=plan.picture_refs(episode),
             files=episode.files,
             state=self.spool.fetch(episode.tracks["state"], piece.start, piece.stop),
             action=self.spool.fetch(episode.tracks["action"], piece.start, piece.stop + ahead),
@@ -161,7 +161,7 @@ class Sharder:
             instruction=self.spool.fetch(episode.tracks["instruction"], piece.start, piece.stop),
         )
 
-    def _make_frame_task(self, plan: Plan, shard: PlannedShard, threads: int) -> ShardTask:
+    def _make_frame_task(self, plan: BuildPlan, shard: PlannedShard, threads: int) -> ShardTask:
         stretches = [self.stretch(plan, piece, ahead=plan.format.chunk - 1) for piece in shard.pieces]
         source, format = plan.reading(shard.pieces[0].episode)
         return ShardTask(source, self.storage, format, shard.split, stretches, threads)
@@ -224,7 +224,7 @@ def _faults_in(receipt: Receipt) -> Faults:
     }
 
 
-def index_rows(plan: Plan, shards: list[Made], spool: Spool, field_count: int) -> Iterator[Array]:
+def index_rows(plan: BuildPlan, shards: list[Made], spool: Spool, field_count: int) -> Iterator[Array]:
     """Yield the rows of the version's index, a piece of an episode at a time, in the order of episodes and frames.
 
     Args:

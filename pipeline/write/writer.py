@@ -50,7 +50,7 @@ class Stretch:
         episode: The episode's number.
         uid: The episode's name in the keys of its samples.
         first_frame: The frame number of the first step.
-        footage: Where each camera's pictures are, in the form that `Source.frames` takes.
+        picture_refs: Where each camera's pictures are, in the form that `Source.frames` takes.
         files: The source's files that the numbers were read from.
         state: The raw state, float32 (steps, state width).
         action: The raw action, float32 (steps or more, action width). It runs on past the last step for as far as that
@@ -63,7 +63,7 @@ class Stretch:
     episode: int
     uid: str
     first_frame: int
-    footage: Any
+    picture_refs: Any
     files: tuple[FileInfo, ...]
     state: Floats
     action: Floats
@@ -101,7 +101,7 @@ class ShardTask:
             if steps.poses is not None:
                 arrays.append(steps.poses)
             shapes = [array.shape for array in arrays]
-            metadata = [steps.episode, steps.uid, steps.first_frame, steps.footage, steps.files, steps.texts, shapes]
+            metadata = [steps.episode, steps.uid, steps.first_frame, steps.picture_refs, steps.files, steps.texts, shapes]
             digest.update(canonical_json(metadata))
             for array in arrays:
                 digest.update(array.tobytes())
@@ -188,7 +188,7 @@ def _write_slice(
     """Write the samples of some steps. `codecs` has the encoder of each of the format's fields."""
     format = task.format
     count = len(steps.state)
-    decoded = resized(task.source, format, steps.footage, steps.first_frame, count, task.threads)
+    decoded = resized(task.source, format, steps.picture_refs, steps.first_frame, count, task.threads)
     with contextlib.closing(decoded):
         samples = zip(decoded, small_members(format, steps, range(count)), strict=True)
         # Decoding empties the processor's caches, so it is faster to decode several steps and then write them all.
@@ -230,14 +230,14 @@ def finish_shard(task: ShardTask, draft: Draft, rows: Array, faults: Faults) -> 
 
 
 def resized(
-    source: Source, format: ShardFormat, footage: Any, first_frame: int, count: int, threads: int
+    source: Source, format: ShardFormat, picture_refs: Any, first_frame: int, count: int, threads: int
 ) -> Generator[list[Array | None], None, None]:
     """Decode consecutive steps of an episode, and bring their pictures into the stored form.
 
     Args:
         source: The dataset to decode from.
         format: The cameras, their stored sizes and their corrections.
-        footage: Where each camera's pictures are, in the form that `Source.frames` takes.
+        picture_refs: Where each camera's pictures are, in the form that `Source.frames` takes.
         first_frame: The frame number of the first step.
         count: The number of steps.
         threads: The number of threads for each video decoder.
@@ -250,7 +250,7 @@ def resized(
         BadEpisode: A frame cannot be decoded, or has another size than --image-size native expects.
     """
     resizers = _make_resizers(format)
-    with contextlib.closing(source.frames(footage, first_frame, first_frame + count, threads)) as frames:
+    with contextlib.closing(source.frames(picture_refs, first_frame, first_frame + count, threads)) as frames:
         for pictures in frames:
             stored: list[Array | None] = []
             for field, resize, picture in zip(format.fields, resizers, pictures, strict=True):

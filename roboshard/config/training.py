@@ -73,7 +73,7 @@ class DatasetEntry:
 
 @dataclass(frozen=True)
 class DataSection:
-    """The keys of the section `data`, other than `datasets`. docs/training-config.md explains each."""
+    """The keys of the section `data`, other than `datasets`. docs/reference/training-config.md explains each."""
 
     shard_root: str = setting("./shards", _path)
     camera_keys: tuple[str, ...] | None = setting(None, settings.names)

@@ -226,7 +226,7 @@ class Manifest:
     def jpeg(self) -> JpegSettings:
         return JpegSettings.of(self.recipe)
 
-    def shape(self) -> dict[str, Any]:
+    def build_options(self) -> dict[str, Any]:
         """Return the options with which another build gives samples of the same form, by the options' names."""
         sizes = {f"{camera.height}x{camera.width}" for camera in self.cameras + self.depth}
         options: dict[str, Any] = {

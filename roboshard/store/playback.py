@@ -27,7 +27,7 @@ from roboshard.store.version import Version
 from roboshard.transforms.geometry import Pixels
 
 
-class RangeReader:
+class ShardReader:
     """Reads the byte ranges that index entries point at, and verifies their checksums.
 
     It is a context manager, because it keeps the last shard open.
@@ -138,20 +138,20 @@ class Playback:
         """For each of these steps, yield every RGB camera's uint8 (H, W, 3) image, or None if its video is missing."""
         return self.fields(steps, range(len(self.version.manifest.cameras)))
 
-    def fields(self, steps: Sequence[int], places: Sequence[int]) -> Iterator[list[Array | None]]:
+    def fields(self, steps: Sequence[int], field_indices: Sequence[int]) -> Iterator[list[Array | None]]:
         """For each of these steps, yield the images of some RGB or depth cameras, or None where a video is missing.
 
         Args:
             steps: The steps to read.
-            places: Indices into `manifest.fields`, which lists the RGB cameras and then the depth cameras.
+            field_indices: Indices into `manifest.fields`, which lists the RGB cameras and then the depth cameras.
         """
         manifest = self.version.manifest
         fields = manifest.fields
         codecs = {field.codec: open_codec(field.codec) for field in fields}
-        with RangeReader(self.version, manifest.shards) as reader:
+        with ShardReader(self.version, manifest.shards) as reader:
             for entry in self.version.entries(self.start + np.array(steps, np.int64)):
                 images: list[Array | None] = []
-                for index in places:
+                for index in field_indices:
                     if entry["length"][index]:
                         field = fields[index]
                         images.append(self._decode(codecs[field.codec], reader.read(entry, index), field))

@@ -58,7 +58,7 @@ def to_imitate(version: Version) -> Flags:
     all_flags = Store(version.storage).provenance(version.id).like or to_rebuild(version)
     flags = {key: value for key, value in all_flags.items() if key not in PARTICULAR}
     if version.manifest.shards:  # a version of latents alone has no cameras to name
-        flags["cameras"] = version.manifest.shape()["cameras"]
+        flags["cameras"] = version.manifest.build_options()["cameras"]
     return flags
 
 
@@ -86,7 +86,7 @@ def _flags_from_manifest(manifest: Manifest, recipe: dict[str, Any], preset: str
     """Reconstruct the flags when the provenance has none. A build asks for the few that a manifest cannot tell."""
     size = recipe["image_size"]
     conditions = [transform["condition"] for transform in recipe["transforms"] if transform["name"] == "where"]
-    flags = manifest.shape() | {
+    flags = manifest.build_options() | {
         "episodes": recipe.get("episodes"),
         "exclude": recipe.get("exclude"),
         "val_episodes": recipe.get("val_episodes"),

@@ -247,19 +247,19 @@ def _exact_sum(blocks: Iterable[NDArray[np.float64]]) -> float:
     return math.fsum(partial_sums)
 
 
-def padded(values: NDArray[Any], width: int, places: Sequence[int] = ()) -> NDArray[Any]:
+def padded(values: NDArray[Any], width: int, indices: Sequence[int] = ()) -> NDArray[Any]:
     """Widen the last axis with zeros (or False), always into a new array.
 
     Args:
         values: (..., n).
         width: The length of the result's last axis, at least n.
-        places: The index in the result of each of the n values. By default they come first.
+        indices: The index in the result of each of the n values. By default they come first.
     """
-    if values.shape[-1] == width and not places:
+    if values.shape[-1] == width and not indices:
         return values.copy()
     result = np.zeros((*values.shape[:-1], width), values.dtype)
-    if places:
-        result[..., list(places)] = values
+    if indices:
+        result[..., list(indices)] = values
     else:
         result[..., : values.shape[-1]] = values
     return result

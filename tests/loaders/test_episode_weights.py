@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from roboshard import ConfigError
 from roboshard.loaders import ShardLoader
-from roboshard.loaders.sampling.shares import EpisodeShares
+from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 from testkit.recordings import shown_in
 from testkit.support import assert_same, joined, read_all
 
@@ -20,7 +20,7 @@ OPTIONS = {"split": "train", "shuffle": True, "samples_per_epoch": 100, "episode
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.001, 10)), min_size=1, max_size=8), st.integers(1, 200))
 def test_each_episode_gets_its_share_to_within_a_draw_and_goes_evenly_round_its_steps(episodes, total):
     counts, weights = np.array([count for count, _ in episodes]), np.array([weight for _, weight in episodes])
-    shares, exact = EpisodeShares.of(counts, weights), weights / weights.sum() * total
+    shares, exact = WeightedEpisodes.from_weights(counts, weights), weights / weights.sum() * total
     for epoch in (0, 7):
         times = np.bincount(shares.samples(1, epoch, np.arange(total), total), minlength=counts.sum())
         for own, share in zip(np.split(times, np.cumsum(counts)[:-1]), exact, strict=True):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from roboshard.loaders.io.prefetch import Prefetcher
-from roboshard.loaders.io.readers import Readers
-from roboshard.loaders.io.reads import BatchTarget, Content, Payload, PayloadFormat, Read
+from roboshard.loaders.io.fetcher import Fetcher
+from roboshard.loaders.io.reads import BatchTarget, ShardSet, Payload, PayloadFormat, Read
 from roboshard.loaders.options import ReadOptions
 from roboshard.store.storage import LocalStorage
 
@@ -25,7 +25,7 @@ plans = st.lists(st.tuples(st.integers(0, 5), st.sets(st.integers(0, 6), min_siz
 def test_reads_that_are_planned_in_any_order_arrive_in_time_within_the_budget(tmp_path_factory, plan, budget):
     folder = tmp_path_factory.getbasetemp()
     (folder / "known").write_bytes(DATA)
-    shard_set = Content(LocalStorage(str(folder)), (PayloadFormat(SIZE),))
+    shard_set = ShardSet(LocalStorage(str(folder)), (PayloadFormat(SIZE),))
     planned = [[] for _ in range(BATCHES)]  # the reads that are added before each batch
     expected = [b""] * BATCHES  # each batch's bytes
     spans = []  # each read's first batch and size
@@ -40,7 +40,7 @@ def test_reads_that_are_planned_in_any_order_arrive_in_time_within_the_budget(tm
         planned[planned_at].append(read)
         spans.append((min(read.payloads), read.stop - read.start))
 
-    fetcher = Readers([], ReadOptions())
+    fetcher = Fetcher([], ReadOptions())
     prefetcher = Prefetcher(fetcher, budget)
     for batch in range(BATCHES):
         prefetcher.add(planned[batch])

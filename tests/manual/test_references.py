@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from roboshard.cli.main import COMMANDS, main
+from roboshard.cli.main import command_names, main
 from testkit.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -54,14 +54,14 @@ def test_the_pages_that_the_code_names_exist():
 
 
 def test_the_manual_has_every_command_and_only_flags_that_exist(capsys):
-    for command in COMMANDS:
+    for command in command_names():
         with pytest.raises(SystemExit):
             main([command, "--help"])
     flag = r"(?<![\w-])--[a-z][a-z-]*[a-z](?![\w.-]\w)(?!\w)"
     known = set(re.findall(flag, capsys.readouterr().out))
     manual = "\n".join(page.read_text() for page in PAGES)
     assert set(re.findall(flag, manual)) - known - FOREIGN_FLAGS == set()
-    assert [command for command in COMMANDS if f"roboshard {command}" not in manual] == []
+    assert [command for command in command_names() if f"roboshard {command}" not in manual] == []
 
 
 @pytest.mark.parametrize("package", ["roboshard", "roboshard.loaders", "roboshard.pipeline", "roboshard.train.rl"])

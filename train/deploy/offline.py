@@ -16,9 +16,9 @@ from roboshard.cli.progress import Progress
 from roboshard.errors import ConfigError
 from roboshard.format.npy import Array
 from roboshard.loaders.options import ViewOptions
-from roboshard.loaders.views.actions import Actions
+from roboshard.loaders.views.actions import ActionClassifier
 from roboshard.loaders.views.view import open_view
-from roboshard.store.playback import Playback, RangeReader
+from roboshard.store.playback import Playback, ShardReader
 from roboshard.store.version import Version
 from roboshard.train.deploy.inference import Controller, Observation
 from roboshard.transforms.normalization import Floats
@@ -147,7 +147,7 @@ class Replay:
     def _motion_dimensions(self, action_kind: str | None) -> list[int]:
         """The dimensions of the action that are displacements or velocities, and not target positions."""
         view_options = ViewOptions(split="all", layer="clip" if self._layer else None)
-        actions = Actions(open_view(self._version, str(self._version), view_options))
+        actions = ActionClassifier(open_view(self._version, str(self._version), view_options))
         if not action_kind:
             return actions.changes()
         if action_kind == "velocity":
@@ -226,7 +226,7 @@ class Replay:
         index_entry = episode.record(layer, step)
         stored_cameras = np.flatnonzero(index_entry["length"][:cameras]).tolist()
         latent = np.zeros((cameras, channels, height, width), np.float32)
-        with RangeReader(self._version, layer.shards) as reader:
+        with ShardReader(self._version, layer.shards) as reader:
             for camera in stored_cameras:
                 latent[camera] = reader.latent(layer, index_entry, camera)[:, 0]
         return latent

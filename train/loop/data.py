@@ -20,7 +20,7 @@ from roboshard.loaders.sampling.permutation import derive_key
 from roboshard.machine import cores
 from roboshard.store import load_version
 from roboshard.train.loop import loader_options
-from roboshard.train.loop.plan import Plan, count_samples
+from roboshard.train.loop.plan import TrainingPlan, count_samples
 from roboshard.train.loop.weighting import AdvantageWeights
 from roboshard.train.loop.world import World
 from roboshard.train.policies.base import Batch, PolicySpec
@@ -61,7 +61,7 @@ class TrainingData:
         samples_seen: The number of training samples so far, on all ranks together.
     """
 
-    def __init__(self, plan: Plan, world: World) -> None:
+    def __init__(self, plan: TrainingPlan, world: World) -> None:
         config = plan.config
         self._config = config
         self._world = world
@@ -203,7 +203,7 @@ class TrainingData:
         return upload(start + indices, self._world.device)
 
 
-def _common_loader_options(plan: Plan, world: World) -> dict[str, Any]:
+def _common_loader_options(plan: TrainingPlan, world: World) -> dict[str, Any]:
     """The arguments of `ShardLoader` that the training and the validation loader both start from."""
     config = plan.config
     options: dict[str, Any] = {

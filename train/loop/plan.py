@@ -31,13 +31,13 @@ _SETTINGS_FROM_INIT = ("policy", "size", "text_encoder", "observe", "predict_lat
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Start):
+class TrainingPlan(Start):
     """What to train, and on which data. From `Start` it has the run's folder and the checkpoint to start from."""
 
     refs: tuple[str, ...]  # each dataset, as STORE@ID
     config: TrainConfig
 
-    def continued(self) -> "Plan":
+    def continued(self) -> "TrainingPlan":
         """The plan for a restart after a crash, which resumes from the last checkpoint that earlier attempts saved."""
         if not self.run.config.exists():
             return self
@@ -47,7 +47,7 @@ class Plan(Start):
         return replace(self, source_run=self.run, step=last_step, in_place=True)
 
 
-def make_plan(given: Mapping[str, Any]) -> Plan:
+def make_plan(given: Mapping[str, Any]) -> TrainingPlan:
     """Check the user's settings, and resolve them against the data and any earlier run. It writes no run folder.
 
     Args:
@@ -91,7 +91,7 @@ def count_samples(version: Version, split: str) -> int:
     return int(version.episodes["length"][version.in_split(split)].sum())
 
 
-def _plan_new_run(refs: Any, output: str | None, options: Mapping[str, Any]) -> Plan:
+def _plan_new_run(refs: Any, output: str | None, options: Mapping[str, Any]) -> TrainingPlan:
     config = TrainConfig.parse(options)
     if not refs or not output:
         raise ConfigError("Give a REF and --output DIR, or --resume RUN.")
@@ -116,10 +116,10 @@ def _plan_new_run(refs: Any, output: str | None, options: Mapping[str, Any]) -> 
         backbone_weights=_absolute_if_path(config.backbone_weights),
         text_encoder=_absolute_if_path(config.text_encoder),
     )
-    return Plan(Run(output), refs=tuple(map(str, versions)), config=config)
+    return TrainingPlan(Run(output), refs=tuple(map(str, versions)), config=config)
 
 
-def _plan_resumed_run(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> Plan:
+def _plan_resumed_run(refs: Any, output: str | None, resume: str, options: Mapping[str, Any]) -> TrainingPlan:
     start, record = resuming(resume, output)
     if record.command == "ppo":
         raise ConfigError(f"{resume} is a PPO run. Go on with `roboshard ppo --resume`.")
@@ -142,7 +142,7 @@ def _plan_resumed_run(refs: Any, output: str | None, resume: str, options: Mappi
     saved_config.check_resumable_as(config)
     if start.step > config.steps:
         raise ConfigError(f"The checkpoint is at step {start.step}, past --steps {config.steps}.")
-    return Plan(**vars(start), refs=tuple(map(str, versions)), config=config)
+    return TrainingPlan(**vars(start), refs=tuple(map(str, versions)), config=config)
 
 
 def _as_list(refs: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from roboshard.train.loop.config import TrainConfig
 from roboshard.train.loop.data import DataError, TrainingData
 from roboshard.train.loop.initialization import new_policy
 from roboshard.train.loop.learner import Learner, MetricSums
-from roboshard.train.loop.plan import Plan
+from roboshard.train.loop.plan import TrainingPlan
 from roboshard.train.loop.validation import validate
 from roboshard.train.loop.world import World, join_world
 from roboshard.train.policies.base import Policy
@@ -32,7 +32,7 @@ _DATA_STATES_KEPT = 3
 _log = logging.getLogger("roboshard")
 
 
-def run_plan(plan: Plan, device: torch.device | None = None) -> Trained:
+def run_plan(plan: TrainingPlan, device: torch.device | None = None) -> Trained:
     """Train in this process, which is one of the ranks if there are several.
 
     Args:
@@ -75,7 +75,7 @@ class Trainer:
         learner: Takes the optimizer steps, and counts them.
     """
 
-    def __init__(self, plan: Plan, world: World, data: TrainingData) -> None:
+    def __init__(self, plan: TrainingPlan, world: World, data: TrainingData) -> None:
         self._plan = plan
         self._world = world
         self._data = data

@@ -74,7 +74,7 @@ def collect(policy: Controller, checkpoint: Checkpoint, reference: str, options:
         if is_appending:
             build_options = {"append_to": reference, "preset": "none"}
         else:
-            build_options = manifest.shape() | {"stats_from": template}
+            build_options = manifest.build_options() | {"stats_from": template}
             build_options.pop("depth", None)  # rollouts have no depth maps
         try:
             built: Built = build(folder, store.storage.location, tag=tag, **build_options)

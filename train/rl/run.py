@@ -130,7 +130,7 @@ def _load_imitation_policy(
     controller = load_policy(checkpoint.folder, dataset=dataset, device=config.device)
     if controller.model.spec.text_encoder == "stored":
         raise ConfigError("A policy that reads stored embeddings cannot be fine-tuned.")
-    dataset_index = checkpoint.place(dataset)
+    dataset_index = checkpoint.dataset_index(dataset)
     record = replace(
         record,
         refs=[checkpoint.record.refs[dataset_index]],

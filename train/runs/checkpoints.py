@@ -157,7 +157,7 @@ class Checkpoint:
                 restored = torch.empty_like(parameter).copy_(saved)
             optimizer.state[parameter][state_name] = restored
 
-    def place(self, dataset: int | str | None) -> int:
+    def dataset_index(self, dataset: int | str | None) -> int:
         """The index in `record.datasets` of the dataset with this name or index. None will do if there is only one."""
         names = self.record.datasets
         matches = [index for index, name in enumerate(names) if dataset in (None, index, str(index), name)]
@@ -168,7 +168,7 @@ class Checkpoint:
 
     def preprocessor(self, dataset: int | str | None) -> Preprocessor:
         """The preprocessor of the dataset with this name or index. None will do if there is only one."""
-        file_name = _preprocessor_file(self.place(dataset))
+        file_name = _preprocessor_file(self.dataset_index(dataset))
         return Preprocessor.load(self._verified_path(file_name))
 
     def _last_policy_weights(self) -> dict[str, Tensor]:

@@ -306,10 +306,10 @@ class Hdf5Source:
         return _Hdf5Pictures(opened.file.info, array.name, camera, first)
 
     def frames(
-        self, footage: Sequence[_Hdf5Pictures | None], start: int, stop: int, threads: int
+        self, picture_refs: Sequence[_Hdf5Pictures | None], start: int, stop: int, threads: int
     ) -> Generator[Sequence["Picture | None"], None, None]:
         try:
-            streams = (self._read_pictures(reference, start, stop) if reference else None for reference in footage)
+            streams = (self._read_pictures(reference, start, stop) if reference else None for reference in picture_refs)
             yield from zip_cameras(streams, stop - start)
         except BaseException:
             self.close()  # a file that failed is not trusted with the next episode

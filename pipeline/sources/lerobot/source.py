@@ -345,9 +345,9 @@ class LeRobotSource:
         )
 
     def frames(
-        self, footage: Sequence[PictureReference | None], start: int, stop: int, threads: int
+        self, picture_refs: Sequence[PictureReference | None], start: int, stop: int, threads: int
     ) -> Generator[Sequence["Picture | None"], None, None]:
-        return self._picture_reader.frames(footage, start, stop, threads)
+        return self._picture_reader.frames(picture_refs, start, stop, threads)
 
     def close(self) -> None:
         self._picture_reader.close()

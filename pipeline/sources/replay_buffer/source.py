@@ -313,11 +313,11 @@ class ReplayBufferSource:
         return np.array([texts[int(index)] for index in indices.tolist()], object)
 
     def frames(
-        self, footage: Sequence[_ZarrPictures | Clip | None], start: int, stop: int, threads: int
+        self, picture_refs: Sequence[_ZarrPictures | Clip | None], start: int, stop: int, threads: int
     ) -> Generator[Sequence["Picture | None"], None, None]:
         with contextlib.closing(VideoReaders(self.storage)) as readers:
             streams: list[Generator[Picture, None, None] | None] = []
-            for camera, reference in enumerate(footage):
+            for camera, reference in enumerate(picture_refs):
                 if reference is None:
                     streams.append(None)
                 elif isinstance(reference, Clip):

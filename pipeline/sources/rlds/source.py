@@ -256,16 +256,16 @@ class RldsSource(Skimmable):
         return False
 
     def frames(
-        self, footage: Sequence[_RldsPictures | None], start: int, stop: int, threads: int
+        self, picture_refs: Sequence[_RldsPictures | None], start: int, stop: int, threads: int
     ) -> Generator[Sequence["Picture | None"], None, None]:
-        present = [reference for reference in footage if reference]
+        present = [reference for reference in picture_refs if reference]
         if not present:
-            yield from [[None] * len(footage)] * (stop - start)
+            yield from [[None] * len(picture_refs)] * (stop - start)
             return
         example = self._read_example(present[0].file, present[0].record, present[0].offset)
         for reference in present:  # if the episode was skimmed, its pictures have not been counted yet
             _check_length(example, self._fields[reference.camera.info.key], reference.steps)
-        cameras = [reference.camera if reference else None for reference in footage]
+        cameras = [reference.camera if reference else None for reference in picture_refs]
         for step in range(start, stop):
             yield [
                 read_picture(example, self._fields[camera.info.key], camera, step) if camera else None

@@ -12,7 +12,7 @@ _DECIMALS = 6  # boundaries between episodes are rounded to these, so that float
 
 
 @dataclass(frozen=True, eq=False)
-class EpisodeShares:
+class WeightedEpisodes:
     """Maps an epoch's draws from one dataset to samples, in proportion to the episodes' weights.
 
     The draws are numbered from 0, and each episode gets one consecutive block of them. A block's length is the
@@ -31,7 +31,7 @@ class EpisodeShares:
     cumulative_weights: NDArray[np.float64]
 
     @classmethod
-    def of(cls, counts: Ints, weights: NDArray[np.float64]) -> "EpisodeShares":
+    def from_weights(cls, counts: Ints, weights: NDArray[np.float64]) -> "WeightedEpisodes":
         """Build it from all of a dataset's episodes.
 
         Args:

@@ -37,7 +37,7 @@ def wants_direct_io(versions: Sequence[Version], options: ReadOptions) -> bool:
     return local_bytes > available_memory() // 2
 
 
-class Readers:
+class Fetcher:
     """Fetches byte ranges of shards, from a file system or an object store.
 
     It is safe for several threads. Its files and connections are closed when it is garbage-collected.
