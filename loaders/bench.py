@@ -20,7 +20,7 @@ from roboshard.cli.progress import format_bytes
 from roboshard.config import settings
 from roboshard.loaders.flags import add_loader_flags
 from roboshard.loaders.io.fetcher import Fetcher, wants_direct_io
-from roboshard.loaders.io.reads import Bytes, ShardSet, Read
+from roboshard.loaders.io.reads import Bytes, Read, ShardSet
 from roboshard.loaders.loader import ShardLoader
 from roboshard.loaders.options import OrderOptions, ReadOptions, ViewOptions
 from roboshard.machine import cores

@@ -21,8 +21,8 @@ from roboshard.loaders.batching.layout import BatchLayout, PictureForm
 from roboshard.loaders.batching.numbers import SampleNumbers, look_up_numbers
 from roboshard.loaders.batching.ranges import plan_reads
 from roboshard.loaders.batching.transform import Transform, apply_transform
-from roboshard.loaders.io.prefetch import Prefetcher
 from roboshard.loaders.io.fetcher import Fetcher
+from roboshard.loaders.io.prefetch import Prefetcher
 from roboshard.loaders.io.reads import BatchTarget, Bytes
 from roboshard.loaders.sampling.sampler import Sampler, WorkerAssignment
 from roboshard.loaders.views.mixture import Mixture

@@ -11,7 +11,7 @@ import numpy as np
 
 from roboshard.format.manifest import Shard
 from roboshard.format.npy import Array
-from roboshard.loaders.io.reads import ShardSet, Payload, Read
+from roboshard.loaders.io.reads import Payload, Read, ShardSet
 from roboshard.transforms.chunking import Ints, Mask
 
 MAX_GAP = 64 << 10  # the unwanted bytes that are worth reading in order to save a request

@@ -196,7 +196,9 @@ def _look_up_dataset(mixture: Mixture, dataset: int, rows: Ints, mirrored: Mask 
 
     if view.layer:
         layer_entries = view.version.table(view.layer.index).take(view.records(rows))
-        values["latent_mask"] = _camera_mask(layer_entries, mixture.datasets[dataset].latent_cameras, len(mixture.latent_slots))
+        values["latent_mask"] = _camera_mask(
+            layer_entries, mixture.datasets[dataset].latent_cameras, len(mixture.latent_slots)
+        )
         if view.layer.stride:  # a layer of clips, which may run past their episode's end
             values["latent_is_pad"] = _clip_is_pad(view, rows, episode_last_rows)
     return values

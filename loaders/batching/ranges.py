@@ -19,7 +19,7 @@ from roboshard.format.sample import NumbersLayout
 from roboshard.loaders.batching.decoding import choose_decoder
 from roboshard.loaders.batching.layout import BatchLayout
 from roboshard.loaders.batching.merge import MAX_GAP, PayloadTable, merge_into_reads
-from roboshard.loaders.io.reads import ShardSet, PayloadFormat, Read
+from roboshard.loaders.io.reads import PayloadFormat, Read, ShardSet
 from roboshard.loaders.sampling.sampler import SampleTable
 from roboshard.loaders.views.mixture import Mixture
 from roboshard.transforms.chunking import Ints
@@ -46,7 +46,7 @@ class ReadPlan:
 class _LocatedPayloads(NamedTuple):
     """The payloads that are needed from one dataset's picture shards, or from its latent shards."""
 
-    shard_set: Content
+    shard_set: ShardSet
     shards: Sequence[Shard]
     payloads: PayloadTable
 

@@ -99,7 +99,7 @@ class Read:
         payloads: The payloads in the range, by the number of the batch that needs them. Each list is sorted by offset.
     """
 
-    shard_set: Content
+    shard_set: ShardSet
     path: str
     start: int
     stop: int

@@ -16,8 +16,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from roboshard.loaders.sampling.permutation import FEISTEL_ROUNDS, derive_key, permute, random_words
 from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
+from roboshard.loaders.sampling.permutation import FEISTEL_ROUNDS, derive_key, permute, random_words
 from roboshard.transforms.chunking import Ints
 
 

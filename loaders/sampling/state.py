@@ -9,10 +9,10 @@ from typing import Any
 
 from roboshard.config.settings import integer
 from roboshard.errors import ConfigError
+from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 from roboshard.loaders.sampling.interleaved import InterleavedOrder
 from roboshard.loaders.sampling.order import GlobalOrder
 from roboshard.loaders.sampling.permutation import derive_key
-from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 
 MAX_RUN_LENGTH = 4096
 MAX_LANES = 2**31

@@ -15,7 +15,9 @@ from roboshard.store.version import Version
 from roboshard.transforms.chunking import Mask
 
 
-def weigh_episodes(version: Version, episode_mask: Mask, selection: Selection, weights: EpisodeWeightTable) -> WeightedEpisodes:
+def weigh_episodes(
+    version: Version, episode_mask: Mask, selection: Selection, weights: EpisodeWeightTable
+) -> WeightedEpisodes:
     """Work out the fraction of the dataset's draws that each episode gets.
 
     Args:

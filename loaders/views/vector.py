@@ -43,7 +43,7 @@ class Vector:
         statistics: Of the dimensions that are kept, in the order that `take` returns them. Their number is the width.
         adapted: With an adapter, its output for every step, float32 (steps, n). This is read instead of the track.
         order: For each kept dimension, its column in the track. Empty if the first columns are kept as they lie.
-        batch_indices: For each kept dimension, its index in a batch's vector. Empty if they fill the batch's first dimensions.
+        batch_indices: Each kept dimension's index in a batch's vector. Empty if they are its first dimensions.
     """
 
     version: Version

@@ -56,7 +56,7 @@ class SourceFile(io.RawIOBase):
             return 0
 
     def preload(self, spans: Iterable[Span]) -> None:
-        """Announce the (start, stop) byte ranges that will be read, so that a remote file can fetch them in few requests."""
+        """Announce the (start, stop) byte ranges that will be read, so that a remote file needs few requests."""
         if isinstance(self._stream, RangeReader):
             self._stream.preload(spans)
 

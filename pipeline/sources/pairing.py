@@ -279,11 +279,11 @@ def _is_numbered_rightly(lateness: Array, has_first_frame: bool) -> bool:
         lateness: How late each frame in and around the clip is, in frames.
         has_first_frame: Whether `lateness` begins with the file's first frame, which by definition is on time.
     """
+    if not np.ptp(lateness) < _MAX_JITTER:
+        return False
     if has_first_frame:
-        is_centred = abs(lateness[0]) < 0.25
-    else:
-        is_centred = abs(lateness.max() + lateness.min()) < _MAX_JITTER
-    return bool(is_centred and np.ptp(lateness) < _MAX_JITTER)
+        return bool(abs(lateness[0]) < 0.25)
+    return bool(abs(lateness.max() + lateness.min()) < _MAX_JITTER)  # the spread is centred on zero
 
 
 def _pair_by_rate(clip: Clip, video: Timing) -> Seconds:

@@ -101,7 +101,15 @@ class ShardTask:
             if steps.poses is not None:
                 arrays.append(steps.poses)
             shapes = [array.shape for array in arrays]
-            metadata = [steps.episode, steps.uid, steps.first_frame, steps.picture_refs, steps.files, steps.texts, shapes]
+            metadata = [
+                steps.episode,
+                steps.uid,
+                steps.first_frame,
+                steps.picture_refs,
+                steps.files,
+                steps.texts,
+                shapes,
+            ]
             digest.update(canonical_json(metadata))
             for array in arrays:
                 digest.update(array.tobytes())

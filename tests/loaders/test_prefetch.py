@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
-from roboshard.loaders.io.prefetch import Prefetcher
 from roboshard.loaders.io.fetcher import Fetcher
-from roboshard.loaders.io.reads import BatchTarget, ShardSet, Payload, PayloadFormat, Read
+from roboshard.loaders.io.prefetch import Prefetcher
+from roboshard.loaders.io.reads import BatchTarget, Payload, PayloadFormat, Read, ShardSet
 from roboshard.loaders.options import ReadOptions
 from roboshard.store.storage import LocalStorage
 

@@ -131,7 +131,10 @@ def test_a_build_from_a_version_changes_only_what_is_stated(recording, store):
     assert Store(store).tags() == {"latest": first.id}
 
     smaller = load_version(build(first.ref, store.with_name("small"), image_size=24, val_ratio=0))
-    assert (smaller.manifest.build_options(), held_out(smaller)) == (manifest.build_options() | {"image_size": "24x24"}, [])
+    assert (smaller.manifest.build_options(), held_out(smaller)) == (
+        manifest.build_options() | {"image_size": "24x24"},
+        [],
+    )
     for change in ({"resize": "stretch", "image_size": None}, {"image_size": "24x48"}):
         with pytest.raises(ConfigError, match="No robot could match"):
             build(first.ref, store, **change)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from typing_extensions import Never
 
-from roboshard.loaders.augment import Augment, Signs
+from roboshard.loaders.augment import Augment, MirrorDimensions
 from roboshard.loaders.options import Episodes, EpisodeWeights, Relative, SlotNames, Windows
 from roboshard.train.loop.plan import make_plan
 from roboshard.train.loop.trainer import run_plan
@@ -95,8 +95,8 @@ def fit(
     augment_crop: float | None = None,
     augment_crop_side: float | None = None,
     augment_mirror: float | None = None,
-    augment_mirror_state: Signs = None,
-    augment_mirror_action: Signs = None,
+    augment_mirror_state: MirrorDimensions = None,
+    augment_mirror_action: MirrorDimensions = None,
     # The order of the samples, and how they are read.
     order: Literal["global", "interleaved"] | None = None,
     run_length: int | None = None,

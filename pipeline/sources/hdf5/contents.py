@@ -77,10 +77,8 @@ def find_episode_divider(file: Hdf5File) -> str | None:
             continue
         file.check_array(array, may_be_sparse=True)
         flags = array[:MAX_STEPS].ravel().astype(bool)
-        if name == "episode_ends":
-            has_several_episodes = len(flags) > 1
-        else:
-            has_several_episodes = (flags[:-1] & ~flags[1:]).any()  # an ordinary step follows a final one
+        continues_after_end = (flags[:-1] & ~flags[1:]).any()  # an ordinary step follows a final one
+        has_several_episodes = len(flags) > 1 if name == "episode_ends" else continues_after_end
         if has_several_episodes:
             return name
     return None

@@ -174,7 +174,7 @@ def _dimension_names(names: Any) -> Iterator[str]:
 
 
 def _camera_feature(feature: dict[str, Any], dtype: str, shape: list[int]) -> CameraFeature:
-    details = {}
+    details: dict[str, Any] = {}
     is_depth = dtype == "depth"
     for section in (feature.get("video_info"), feature.get("info")):
         if isinstance(section, dict):

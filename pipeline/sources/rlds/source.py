@@ -172,7 +172,7 @@ class RldsSource(Skimmable):
 
     def skim(self, episode: Episode, columns: Sequence[str]) -> Steps | None:
         record: _EpisodeRecord = episode.place
-        # Only image files can be skipped. Their sizes show that a camera is not black throughout, and a tensor's do not.
+        # Only image files can be skipped. Their sizes show that a camera is not all black, and a tensor's do not.
         encoded_cameras = [name for name in record.cameras if self._fields[name].kind != "number"]
         if record.file is None or not encoded_cameras or self._format != "tfrecord":
             return None
