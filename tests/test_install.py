@@ -124,6 +124,12 @@ def test_the_demo_runs_from_a_wheel_with_its_own_extra_alone(wheel, tmp_path):
     assert re.search(r"scored +success in \d+% of 12 episodes", printed)
 
 
+def test_the_train_extra_alone_can_collect_rollouts(wheel, tabletop, tmp_path):
+    program = install(tmp_path / "environment", wheel, "train") / "roboshard"
+    run(program, "train", tabletop.ref, "--output=run", "--size=tiny", "--steps=1", "--batch-size=2", cwd=tmp_path)
+    assert "rollouts@" in run(program, "collect", "run", "rollouts", "--episodes=2", "--max-steps=3", cwd=tmp_path)
+
+
 def test_a_checkout_without_links_and_with_an_old_build_folder_gives_the_same_wheel(wheel, tmp_path):
     checkout = copy_checkout(tmp_path)
     for name in ("pipeline", "loaders", "train"):

@@ -1,6 +1,7 @@
 """Appending to a version, fine-tuning a policy, and keeping its rollouts."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from roboshard.store.marks import Marks
 from roboshard.train import fit, load_policy
 from roboshard.train.demo.record import record
 from roboshard.train.environments import make_env
+from roboshard.train.rl.finetuning import FineTuningModel, PreprocessedEnv
 from roboshard.train.tabletop import ENV_ID
 from testkit import rlds
 from testkit.recordings import Recording
@@ -125,6 +127,30 @@ def test_fine_tuning_starts_from_the_policy_and_gives_one(run, tabletop, tmp_pat
     assert (load_policy(folder)(observation) == before[0]).all()
     assert run("ppo", "--resume", folder, "--steps", 16, "--lr", 0.001)[0] == 0
     assert 0 < abs(load_policy(folder).chunk(observation) - before).max() < np.inf
+
+
+@pytest.mark.slow
+def test_fine_tuning_keeps_the_policys_slots_and_stride(run, tabletop, tmp_path):
+    slots = {"grip": "grip", "unused": {"tabletop": []}, "dy": "dy", "dx": "dx"}
+    view = {"action_slots": slots, "action_dim": 5, "stride": 2, "action_kind": "position"}
+    first = fit(tabletop, tmp_path / "first", names={tabletop.ref: "tabletop"}, **view, **TINY).run
+
+    controller = load_policy(first)
+    env = PreprocessedEnv(make_env(ENV_ID), controller)
+    sample, _ = env.reset(seed=0)
+    batch = torch.utils.data.default_collate([sample])
+    means, _ = FineTuningModel(controller.model, controller.preprocessor, noise=0.1)(batch)
+    with mock.patch.object(env.env, "step", wraps=env.env.step) as step:
+        env.step(means[0].detach().numpy())
+    observation, _ = make_env(ENV_ID).reset(seed=0)
+    expected = controller.chunk(observation)[0].clip(env.env.action_space.low, env.env.action_space.high)
+    np.testing.assert_allclose(step.call_args.args[0], expected, atol=1e-5)
+
+    flags = ("--num-envs", 2, "--rollout-steps", 4, "--epochs", 1, "--steps", 8, "--lr", 0)
+    assert run("ppo", "--init", first, "--output", tmp_path / "tuned", *flags)[0] == 0
+    scoring = ("--data", tabletop.ref, "--samples", 8, "--json", "--plot", tmp_path / "plot.png")
+    status, score, _ = run("eval", tmp_path / "tuned", *scoring)
+    assert (status, score) == (0, run("eval", first, *scoring)[1])
 
 
 @pytest.mark.slow

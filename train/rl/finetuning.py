@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from roboshard.errors import ConfigError
+from roboshard.loaders.preprocessor import Preprocessor
 from roboshard.train.deploy.inference import Controller
 from roboshard.train.policies.base import Batch, Policy
 from roboshard.train.rl.models import HIDDEN_WIDTH, mlp
@@ -23,10 +24,16 @@ _UNTRAINED_LR_FACTOR = 20.0  # the critic and log_std start untrained, so their 
 _MAX_TEXT_LENGTH = 1 << 14  # characters
 
 
+def _robot_dimensions(preprocessor: Preprocessor) -> list[int]:
+    """The indices in the policy's action that the robot has, in ascending order. The others are padding."""
+    return sorted(preprocessor.action_places or range(preprocessor.action.width))
+
+
 class PreprocessedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Makes a robot's environment look like the data that the policy of `controller` was trained on.
 
-    Observations are preprocessed into the policy's samples, and actions are given in its normalized units.
+    Observations are preprocessed into the policy's samples, and actions are given in its normalized units, without
+    its padding.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], controller: Controller) -> None:
@@ -48,7 +55,10 @@ class PreprocessedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._preprocess(observation), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        raw_action = self._controller.preprocessor.denormalize_action(action, self._raw_state)
+        preprocessor = self._controller.preprocessor
+        padded_action = np.zeros(preprocessor.action_dim, np.float32)
+        padded_action[_robot_dimensions(preprocessor)] = action
+        raw_action = preprocessor.denormalize_action(padded_action, self._raw_state)
         raw_action = raw_action.clip(self._raw_action_space.low, self._raw_action_space.high)
         observation, reward, terminated, truncated, info = self.env.step(raw_action)
         return self._preprocess(observation), reward, terminated, truncated, info
@@ -77,13 +87,14 @@ class FineTuningModel(nn.Module):
     The critic reads the state and the predicted chunk, which shows how near the policy believes the episode's end is.
     """
 
-    def __init__(self, policy: Policy, action_width: int, noise: float) -> None:
+    def __init__(self, policy: Policy, preprocessor: Preprocessor, noise: float) -> None:
         super().__init__()
         spec = policy.spec
         critic_inputs = spec.state_dim + spec.chunk * spec.action_dim
+        self._robot_dimensions = _robot_dimensions(preprocessor)
         self.policy = policy
         self.critic = mlp(critic_inputs, HIDDEN_WIDTH, HIDDEN_WIDTH, 1, last_gain=0.01)
-        self.log_std = nn.Parameter(torch.full((action_width,), math.log(noise)))
+        self.log_std = nn.Parameter(torch.full((preprocessor.action.width,), math.log(noise)))
 
     def learning_rate_factors(self) -> list[tuple[list[nn.Parameter], float]]:
         """Groups of parameters for `PPOTrainer`'s optimizer, each with a multiplier for the learning rate."""
@@ -92,8 +103,7 @@ class FineTuningModel(nn.Module):
         return [(pretrained, 1.0), (untrained, _UNTRAINED_LR_FACTOR)]
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The means of the actions (B, action_width) in normalized units, and the values (B, 1)."""
+        """The means of the robot's actions (B, A) in normalized units, and the values (B, 1)."""
         chunk = self.policy.predict(self.policy.prepare(batch))
         values = self.critic(torch.cat([batch["state"], chunk.detach().flatten(1)], 1))
-        action_width = len(self.log_std)  # the policy's own actions may be padded to a greater width
-        return chunk[:, 0, :action_width], values
+        return chunk[:, 0, self._robot_dimensions], values

@@ -130,11 +130,14 @@ def _load_imitation_policy(
     controller = load_policy(checkpoint.folder, dataset=dataset, device=config.device)
     if controller.model.spec.text_encoder == "stored":
         raise ConfigError("A policy that reads stored embeddings cannot be fine-tuned.")
-    dataset_index = checkpoint.dataset_index(dataset)
+    index = checkpoint.dataset_index(dataset)
+    this_dataset = slice(index, index + 1)  # a list that an older checkpoint lacks stays empty
     record = replace(
         record,
-        refs=[checkpoint.record.refs[dataset_index]],
-        datasets=[checkpoint.record.datasets[dataset_index]],
+        refs=checkpoint.record.refs[this_dataset],
+        datasets=checkpoint.record.datasets[this_dataset],
+        strides=checkpoint.record.strides[this_dataset],
+        action_kinds=checkpoint.record.action_kinds[this_dataset],
         spec=checkpoint.spec,
         prefix=POLICY_PREFIX,
         action_steps=1,  # PPO trains only the first action of each chunk
@@ -154,7 +157,7 @@ def _make_model_and_envs(
 
     model: nn.Module | None = None
     if controller:
-        model = FineTuningModel(controller.model, controller.preprocessor.action.width, config.noise)
+        model = FineTuningModel(controller.model, controller.preprocessor, config.noise)
     envs = SyncVectorEnv([make_one_env] * config.num_envs, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
     stack.callback(envs.close)
     if model is None:  # a model that is trained from scratch takes its sizes from the environments' spaces
