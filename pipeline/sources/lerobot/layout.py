@@ -44,19 +44,35 @@ class Listing:
 
     def __init__(self, files: Iterable[FileInfo]) -> None:
         self.files = sorted(files, key=lambda file: file.path)
-        # A flattened file is found by its name alone, whichever folder it lies in. A full path takes precedence.
-        self._by_flat_path = {_flatten(file.path.rpartition("/")[2]): file for file in self.files if "__" in file.path}
-        self._by_flat_path |= {_flatten(file.path): file for file in self.files}
+        # The files that each path may mean. A flattened file is found by its name alone, whichever folder it lies in.
+        self._candidates: dict[str, list[FileInfo]] = {}
+        for file in self.files:
+            name = file.path.rpartition("/")[2]
+            if "__" in name:
+                self._candidates.setdefault(_flatten(name), []).append(file)
+        # A file whose whole path matches takes precedence over those.
+        self._candidates |= {_flatten(file.path): [file] for file in self.files}
 
     def find(self, path: str) -> FileInfo | None:
-        """The file that the metadata means by this path, or None if it does not exist."""
-        return self._by_flat_path.get(_flatten(path))
+        """The file that the metadata means by this path, or None if it does not exist.
+
+        Raises:
+            SourceError: If several folders have a flattened file of that name.
+        """
+        files = self._candidates.get(_flatten(path), [])
+        if len(files) > 1:
+            raise SourceError(
+                f"Both {files[0].path} and {files[1].path} could be the dataset's {path}. "
+                "If their folders are datasets of their own, give those as the sources. Otherwise remove one."
+            )
+        return files[0] if files else None
 
     def below(self, folder: str, suffix: str | tuple[str, ...]) -> list[FileInfo]:
         """The files at any depth in a folder whose lower-case names have this suffix, or one of these, in order."""
         prefix = _flatten(folder + "/")
-        paths = sorted(path for path in self._by_flat_path if path.startswith(prefix) and path.lower().endswith(suffix))
-        return list(dict.fromkeys(self._by_flat_path[path] for path in paths))
+        paths = sorted(path for path in self._candidates if path.startswith(prefix) and path.lower().endswith(suffix))
+        files = [file for file in map(self.find, paths) if file]
+        return list(dict.fromkeys(files))  # a flattened file can match twice: by its name and by its whole path
 
 
 @dataclass(frozen=True)
@@ -74,9 +90,9 @@ class PathTemplate:
         """Check the value `text` that info.json has under `key`, and rename its placeholders.
 
         Raises:
-            SourceError: If it is no template, leads out of the dataset, or has an unknown placeholder.
+            SourceError: If it is no template, leads out of the dataset, or has a wrong placeholder.
         """
-        subject = f"{INFO}: {key} is {text!r}, which"
+        subject = f"{INFO}: {key} is {text!r}, which"  # each error below finishes this sentence
         if not isinstance(text, str):
             raise SourceError(f"{subject} is not a path template.")
         text = text.replace("\\", "/")
@@ -91,15 +107,17 @@ class PathTemplate:
             pattern += literal.replace("{", "{{").replace("}", "}}")
             if name is None:
                 continue
-            # A number may be padded, as by "06d". A width of more digits could make a string of gigabytes.
-            allowed_spec = "s?" if _PLACEHOLDERS.get(name) == "camera" else r"\d{0,3}d?"
-            if name not in _PLACEHOLDERS or conversion or not re.fullmatch(allowed_spec, spec or ""):
+            if name not in _PLACEHOLDERS:
                 raise SourceError(f"{subject} has the unknown placeholder {name!r}. Known: {', '.join(_PLACEHOLDERS)}.")
+            # A number may be padded, as by "06d". A width of over three digits could make a string of gigabytes.
+            allowed_spec = "s?" if _PLACEHOLDERS[name] == "camera" else r"\d{0,3}d?"
+            if conversion or not re.fullmatch(allowed_spec, spec or ""):
+                raise SourceError(f"{subject} formats {name!r} wrongly. Only a number's width may be given, as in 06d.")
             pattern += "{" + f"{_PLACEHOLDERS[name]}:{spec}" + "}"
         return cls(pattern)
 
     def camera_of(self, path: str) -> str | None:
-        """The camera's key in a video's path, or None if the path does not fit this template."""
+        """The camera's key in a video's path, or None if the path does not fit or the template has no camera."""
         regex = ""
         for literal, name, _, _ in string.Formatter().parse(self.pattern):
             regex += re.escape(_flatten(literal))

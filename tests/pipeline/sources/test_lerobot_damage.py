@@ -169,7 +169,7 @@ def test_a_read_error_is_retried_and_never_becomes_a_skip(recording, store, monk
         ({"data_path": "../../x/{file_index}.parquet"}, "leads out of the dataset"),
         ({"video_path": "/etc/{video_key}"}, "leads out of the dataset"),
         ({"data_path": "{file_index.__class__}"}, "unknown placeholder"),
-        ({"data_path": "{file_index:999999999d}"}, "unknown placeholder"),
+        ({"data_path": "{file_index:999999999d}"}, "formats 'file_index' wrongly"),
         ({"fps": 0}, "fps is 0"),
         ({"features": {"observation.images.a": {"dtype": "vidoe"}}}, "'vidoe'"),
         ({"features": []}, "features must map"),

@@ -165,6 +165,16 @@ def test_metadata_saved_on_windows(tmp_path, store, encoding):
     assert_right(build(recording, store), recording)
 
 
+def test_two_flattened_downloads_in_one_folder_are_not_mixed(tmp_path, store):
+    days = [Recording(tmp_path / "downloads" / name, lengths) for name, lengths in (("a", (5, 6, 7)), ("b", (7, 5)))]
+    for day in days:
+        flatten(day)
+    with pytest.raises(SourceError, match=r"Both a/meta__info\.json and b/meta__info\.json could be"):
+        build(tmp_path / "downloads", store)
+    shutil.rmtree(days[1].root)
+    assert_right(build(tmp_path / "downloads", store), days[0])
+
+
 def test_a_stale_data_pointer_is_followed_up_and_orphans_are_ignored(recording, store, caplog):
     recording.edit_records(lambda records: records[2].update({"data/file_index": 0}))
     shutil.copy(recording.data(1), recording.data(7))
