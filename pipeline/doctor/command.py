@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # The settings of a build that bear on reading its source, and that the doctor therefore takes too.
 _RECIPE_KEYS = (
     "cameras",
+    "rename_camera",
     "action",
     "state",
     "extra",
@@ -153,7 +154,8 @@ DOCTOR = cli.Command(
     usage="SOURCE [FLAG...]",
     description="""
         Check a dataset's numbers and decode its frames, without building it, and report what is damaged or odd. It
-        exits with status 1 if a build would stop. The flags for reading a source are those of `roboshard build`.
+        exits with status 1 if a build without edits would stop. The flags for reading a source are those of
+        `roboshard build`.
     """,
     examples=[
         cli.Example("Check a dataset.", "data/arm"),

@@ -86,6 +86,11 @@ def test_cameras_idle_steps_and_instructions(run, doctor, tmp_path):
     assert table.endswith("4 of 4 episodes are usable, with 80 steps.\n")
 
 
+def test_a_recipe_may_choose_a_camera_by_its_new_name(doctor, recording, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("cameras: [scene]\nrename_camera: {front: scene}\n")
+    assert doctor(recording, "--config", tmp_path / "recipe.yaml") == doctor(recording, "--cameras", "front")
+
+
 def test_a_misspelled_recipe(run, recording, tmp_path):
     (tmp_path / "recipe.yaml").write_text("codec: jepg\n")
     assert "Did you mean 'jpeg'" in run("doctor", recording.root, "--config", tmp_path / "recipe.yaml")[2]
