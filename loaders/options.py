@@ -1,8 +1,8 @@
 """Checks the keyword arguments of `ShardLoader` and `ShardDataset`, and groups them into frozen records.
 
 Each field of a record names its parser: a function of (the option's name, the user's value) that returns the value in
-one fixed form, or raises `ConfigError`. A field that is declared with `flagged` is also a command-line flag.
-`ShardLoader`'s docstring explains what each option means.
+one fixed form, or raises `ConfigError`. It is declared as `setting(default, parser)`.
+`ShardLoader`'s docstring explains what each option means, and `flags.py` has the help for those that are flags.
 """
 
 import numbers
@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from roboshard.config import settings
 from roboshard.config.episode_table import column_name, decimal, read_table
-from roboshard.config.settings import Parser, boolean, choice, flagged, flagged_choice, integer, real, setting
+from roboshard.config.settings import Parser, boolean, choice, integer, real, setting
 from roboshard.errors import ConfigError
 from roboshard.format.manifest import MAX_CHUNK, MAX_WIDTH, SPLITS
 from roboshard.loaders.preprocessor import Adapter, Preprocessor
@@ -214,18 +214,18 @@ class ViewOptions:
     """The options that say which steps are samples, and what each sample holds."""
 
     names: PerDataset[str] | None = setting(None, per_dataset(settings.text))
-    split: str = flagged_choice("train", (*SPLITS, "all"), "default: train")
+    split: str = setting("train", choice(*SPLITS, "all"))
     episodes: PerDataset[Ranges] | None = setting(None, per_dataset(settings.ranges))
     episode_weights: PerDataset[EpisodeWeightTable] | None = setting(None, _parse_episode_weights)
     drop_idle: float | None = setting(None, _parse_idle_threshold)
     max_steps_per_episode: int | None = setting(None, integer(1))
-    cameras: Slots | None = flagged(None, _parse_slots, "A,B", "default: all")
-    depth: Slots | None = flagged(None, _parse_slots, "A,B", "depth maps, or none; default: all")
-    image_size: Size | None = flagged(None, settings.picture_size, "N|HxW", "scale pictures; default: as stored")
-    layer: str | None = flagged_choice(None, ("clip", "episode"), "add this layer's latents")
+    cameras: Slots | None = setting(None, _parse_slots)
+    depth: Slots | None = setting(None, _parse_slots)
+    image_size: Size | None = setting(None, settings.picture_size)
+    layer: str | None = setting(None, choice("clip", "episode"))  # which stored video latents to add
     latent_cameras: Slots | None = setting(None, _parse_slots)
-    chunk: int | None = flagged(None, integer(1, MAX_CHUNK), "16", "actions in a sample; default: the store's")
-    history: int = flagged(0, integer(0, MAX_CHUNK), "N", "earlier steps in a sample")
+    chunk: int | None = setting(None, integer(1, MAX_CHUNK))
+    history: int = setting(0, integer(0, MAX_CHUNK))
     windows: dict[str, Offsets] | None = setting(None, _parse_windows)
     whole_windows: bool = setting(False, boolean)
     stride: PerDataset[int] | None = setting(None, per_dataset(integer(1, 1_000_000)))
@@ -246,7 +246,7 @@ class ViewOptions:
     preprocessors: tuple[Preprocessor, ...] | None = setting(None, _parse_preprocessors)
 
     def asked_windows(self, has_depth: bool = False) -> list[Window]:
-        """Return the windows of `history` and `windows`. The chunk's is left out, as its default is each dataset's."""
+        """Return the windows of `history` and `windows`. The action chunk is not among them."""
         return history_windows(self.history, has_depth) + named_windows(self.windows or {})
 
 
@@ -274,14 +274,18 @@ def parse_view_options(given: Mapping[str, Any], keys: str) -> ViewOptions:
 
 @dataclass(frozen=True)
 class OrderOptions:
-    """The options for the order of the samples. None stands for a default that is worked out from the data."""
+    """The options for the order of the samples. None stands for a default that is worked out from the data.
 
-    shuffle: bool = flagged(True, boolean, "true|false", "default: true")
+    The interleaved order cuts the data into runs of `run_length` adjacent steps, which one request can fetch. It has
+    `lanes` runs open at a time, and takes one step from each in turn.
+    """
+
+    shuffle: bool = setting(True, boolean)
     seed: int = setting(0, integer(-(2**63), 2**64))
-    samples_per_epoch: int | None = flagged(None, integer(1), "N", "default: the dataset's size")
-    order: str | None = flagged_choice(None, ORDERS, "default: global")
-    run_length: int | None = flagged(None, integer(1, MAX_RUN_LENGTH), "N", "adjacent steps in one request")
-    lanes: int | None = flagged(None, integer(1, MAX_LANES), "240", "runs that the interleaved order goes round")
+    samples_per_epoch: int | None = setting(None, integer(1))
+    order: str | None = setting(None, choice(*ORDERS))
+    run_length: int | None = setting(None, integer(1, MAX_RUN_LENGTH))
+    lanes: int | None = setting(None, integer(1, MAX_LANES))
 
     def __post_init__(self) -> None:
         if self.lanes and self.order != "interleaved":
@@ -297,15 +301,13 @@ class OrderOptions:
 class ReadOptions:
     """The options for how shards are read. They affect speed and memory, and never what a batch holds."""
 
-    num_workers: int | None = flagged(None, integer(1, 256), "N", "worker processes; default: up to 4, or 8")
-    read_ahead: int | None = flagged(None, byte_count, "1GB", "memory for batches and reads that are ahead")
-    direct_io: bool | None = flagged(None, boolean, "true|false", "bypass the page cache; default: for large data")
-    in_flight: int = flagged(256, integer(1, 4096), "256", "requests at a time")
-    deadline: float | None = flagged(None, real(0.001), "120", "seconds for which a request is retried")
-    cache_dir: str | None = flagged(
-        None, settings.optional_folder, "DIR", "keep what is read from an object store here"
-    )
-    cache_limit: int | None = flagged(None, byte_count, "200GB", "the most that the cache holds")
+    num_workers: int | None = setting(None, integer(1, 256))
+    read_ahead: int | None = setting(None, byte_count)
+    direct_io: bool | None = setting(None, boolean)
+    in_flight: int = setting(256, integer(1, 4096))
+    deadline: float | None = setting(None, real(0.001))
+    cache_dir: str | None = setting(None, settings.optional_folder)
+    cache_limit: int | None = setting(None, byte_count)
 
     def __post_init__(self) -> None:
         if self.cache_limit is not None and not self.cache_dir:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from roboshard.config.settings import choice, flagged, flagged_choice, setting
+from roboshard.config.settings import choice, setting
 from roboshard.errors import ConfigError
 from roboshard.loaders.augment import Augment
 from roboshard.loaders.batching.assemble import Processing
@@ -79,16 +79,16 @@ class OutputOptions:
 
     Attributes:
         framework: "torch" for tensors, or "numpy" for arrays.
-        keys: Whose names and picture type a batch has, "roboshard" or "lerobot".
+        keys: "roboshard", or "lerobot" for LeRobot's key names and float pictures.
         device: The `torch.device` that batches go to, or None to leave them on the CPU.
         augment: The augmentation, if any.
         transform: The user's function of a sample, pickled.
     """
 
     framework: str = setting("torch", choice("torch", "numpy"))
-    keys: str = flagged_choice("roboshard", ("roboshard", "lerobot"), "whose names and picture type a batch has")
-    device: Any = flagged(None, parse_device, "cuda", "where batches go")
-    augment: Augment | None = flagged(None, _parse_augment, None, "the default augmentation")
+    keys: str = setting("roboshard", choice("roboshard", "lerobot"))
+    device: Any = setting(None, parse_device)
+    augment: Augment | None = setting(None, _parse_augment)
     transform: bytes | None = setting(None, _parse_transform)
 
     def __post_init__(self) -> None:
@@ -109,6 +109,7 @@ class OutputOptions:
     def processing(self) -> Processing:
         """The part of the work that is left to the workers."""
         if self.finishes_on_device:
+            # The workers still mirror the state, the action and the instruction.
             return Processing(self.augment, augments_pictures=False)
         form: PictureForm = "lerobot" if self.keys == "lerobot" else "uint8"
         return Processing(self.augment, form=form, pickled_transform=self.transform)
@@ -148,7 +149,8 @@ class Delivery:
         Args:
             batch: NumPy arrays and lists. The dict is changed in place.
             augment_key: Seeds the augmentation on a device.
-            positions: (B,), each row's position in the epoch, which also seeds it. Without them there is none.
+            positions: (B,), each row's position in the epoch, which also seeds it. Only `ShardDataset`, which
+                never augments, leaves them out.
 
         Returns:
             The batch as the caller gets it.

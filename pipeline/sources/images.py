@@ -1,6 +1,8 @@
 """Decodes image files (PNG, JPEG and others) that a dataset stores one per step.
 
 In every function, `where` names the picture for error messages, as in "step 3 of obs/image in demo.hdf5".
+
+A *wide* picture has a single channel of more than 8 bits, as a depth map does. The word is not about its size.
 """
 
 import contextlib
@@ -18,7 +20,7 @@ from roboshard.transforms.geometry import MAX_SIDE, Pixels
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 _JPEG_START = b"\xff\xd8"
-_WIDE_MODES = ("I", "F")  # how Pillow's modes for one channel of more than 8 bits begin: integers, and floats
+_WIDE_MODES = ("I", "F")  # the first letters of Pillow's modes for wide pictures, such as "I;16" and "F"
 # The first bytes of a file in each of _FORMATS.
 _SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|BM.{4}\0{4}|II\*\0|MM\0\*", re.DOTALL)
 
@@ -34,7 +36,10 @@ def is_image_file(data: bytes) -> bool:
 
 
 def rows_as_bytes(values: Array) -> Array:
-    """Turn an array whose rows are image files into (rows,) of bytes. Padding is kept, since decoders ignore it."""
+    """Turn an array whose rows are image files into (rows,) of bytes.
+
+    The zeros that fill a short file up to the array's width are kept, since decoders ignore them.
+    """
     return np.array([row if isinstance(row, bytes) else row.tobytes() for row in values], object)
 
 
@@ -56,7 +61,7 @@ def _open_image(data: bytes, where: str) -> Iterator[Image.Image]:
 
 
 def wide_kind(data: bytes) -> str:
-    """Return "I" (integers) or "F" (floats) if an image file has one channel of more than 8 bits, or else ""."""
+    """Return "I" (integers) or "F" (floats) for a wide picture, and "" for any other or unreadable file."""
     with contextlib.suppress(BadEpisode), _open_image(data, "") as image:
         return image.mode[0] if image.mode.startswith(_WIDE_MODES) else ""
     return ""
@@ -74,7 +79,7 @@ def decode_image(data: bytes, where: str, fast_dct: bool = False) -> Pixels:
         uint8 RGB of shape (H, W, 3).
 
     Raises:
-        BadEpisode: If the file is damaged, too large, or has values of more than 8 bits.
+        BadEpisode: If the file is damaged, too large, or wide.
     """
     if data.startswith(_JPEG_START):
         with _decoding(where):

@@ -19,7 +19,7 @@ _MAX_MILLIMETRES = 65_535  # the most that uint16 holds
 def to_millimetres(values: NDArray[Any], unit: float) -> Millimetres:
     """Convert a recorded depth map, in which a value of 1 means `unit` metres.
 
-    NaN, infinity, negative distances and those past 65.535 m become 0.
+    NaN, infinity, and distances below half a millimetre or past 65.535 m become 0.
     """
     if values.dtype == np.uint16 and unit == UNITS["mm"]:
         return values
@@ -44,7 +44,8 @@ def resized_depth(depth: NDArray[Any], size: Size, mode: str) -> NDArray[Any]:
     scaled_height, scaled_width = scaled_size((height, width), size, mode)
     rows = _nearest_source_pixels(height, scaled_height)
     columns = _nearest_source_pixels(width, scaled_width)
-    return centre(depth[rows][:, columns], size)
+    scaled = depth[rows][:, columns]
+    return centre(scaled, size)  # pads with zeros, or crops, equally on both sides
 
 
 def _nearest_source_pixels(source_length: int, scaled_length: int) -> NDArray[np.int64]:

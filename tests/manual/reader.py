@@ -66,7 +66,7 @@ def follow(page, folder, replace=None, environment=None):
     def run(*arguments):
         done = subprocess.run(arguments, capture_output=True, timeout=400, **options)
         assert done.returncode == 0, f"{arguments[-1]}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
-        assert "does not provide the extra" not in done.stderr
+        assert "does not provide the extra" not in done.stderr, done.stderr
         outcome.printed += done.stdout
         return done.stdout
 

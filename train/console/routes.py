@@ -1,7 +1,8 @@
 """The console's HTTP API, under /api. It serves only the console's own page, and may change together with it.
 
 FastAPI reads each handler's arguments from the URL or the JSON body, by their names and types. `name` is the folder
-name of a store or a run, and `number` is an episode's number. A mark is a reviewer's decision about an episode.
+name of a store or a run, and `number` is an episode's number. A mark is a reviewer's decision about an episode:
+approved, rejected, or held out for validation. A store's `Marks` also hold the reviewer's corrections and target.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -54,6 +55,7 @@ def store_routes(stores: StoreCatalog, builds: BuildManager) -> APIRouter:
 
     @router.get("/{name}")
     def get_store(name: str) -> Json:
+        """The store as the list describes it, and also the state of its build."""
         return builds.describe_store(name)
 
     @router.put("/{name}/target")
@@ -90,7 +92,7 @@ def review_routes(stores: StoreCatalog, builds: BuildManager) -> APIRouter:
         limit: Annotated[int, Query(ge=1, le=_MAX_PAGE_SIZE)] = 25,
         mark: MarkFilter = None,
     ) -> Json:
-        """A page of the list, which begins `offset` rows after the episode numbered `first`."""
+        """A page of the list, which begins `offset` rows from the episode numbered `first` (before it, if < 0)."""
         return open_review(name, version_id).list_episodes(mark, anchor=first, offset=offset, limit=limit)
 
     @router.get("/episodes/{number}")
@@ -144,7 +146,7 @@ def run_routes(runs: RunCatalog, launcher: RunLauncher) -> APIRouter:
 
     @router.get("/runs")
     def list_runs() -> list[Json]:
-        return [launcher.with_obstacle(summary) for summary in runs.summaries()]
+        return [launcher.with_resume_obstacle(summary) for summary in runs.summaries()]
 
     @router.post("/runs")
     def start_run(form: NewRunForm) -> Json:
@@ -152,7 +154,7 @@ def run_routes(runs: RunCatalog, launcher: RunLauncher) -> APIRouter:
 
     @router.get("/runs/{name}")
     def get_run(name: str, cursor: CurveCursor = "") -> Json:
-        return launcher.with_obstacle(runs.details(name, cursor))
+        return launcher.with_resume_obstacle(runs.details(name, cursor))
 
     @router.post("/runs/{name}/stop")
     def stop_run(name: str, confirmed: bool = False) -> Json:

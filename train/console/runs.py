@@ -16,7 +16,7 @@ from roboshard.train.console.run_state import describe_state, modified_time, rea
 from roboshard.train.runs.folder import Run
 from roboshard.train.runs.records import RunRecord, read_record
 
-# What the console reads or writes in a run's folder.
+# What the console may read or write in a run's folder. None of these may be a link that leads elsewhere.
 _RUN_FILES = ("config.json", "status.json", "metrics.jsonl", "log.txt", "checkpoints", "stop", ".lock", LAUNCH_FILE)
 _METRICS_TAIL_BYTES = 8192  # enough for the last few lines of metrics.jsonl
 
@@ -66,8 +66,8 @@ def summarize_run(run: Run) -> Json:
     }
     try:
         # A trainer that is still starting has not written its config.json.
-        config = read_record(run.config, RunRecord) if run.config.is_file() else RunRecord([], {})
-        launch = last_launch(run)
+        config = read_record(run.config, RunRecord) if run.config.is_file() else RunRecord(refs=[], settings={})
+        launch = last_launch(run)  # how the console started it, or None if it was started in a terminal
         latest_metrics = _latest_metrics(run)
         checkpoint_steps = run.steps()
         launch_job_name = launch.job_name if launch else defaults["job_name"]
@@ -84,6 +84,7 @@ def summarize_run(run: Run) -> Json:
             **describe_state(run, launch),
         }
     except (ConfigError, OSError, TypeError, ValueError) as error:
+        # `cause` chooses the page's explanation.
         return defaults | {"state": "unreadable", "cause": "files", "error": str(error)}
 
 

@@ -136,7 +136,7 @@ class RunLauncher:
             arguments = ["train", f"--gpus={_gpus_flag(gpu_uuids)}", f"--resume={run.folder}"]
         launch(run, str(config.settings.get("job_name")), arguments, gpu_uuids)
 
-    def with_obstacle(self, summary: Json) -> Json:
+    def with_resume_obstacle(self, summary: Json) -> Json:
         """Add `obstacle` to a run's summary: the error that keeps it from being resumed, or None."""
         run = Run(summary["folder"])
         try:

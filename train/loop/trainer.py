@@ -87,8 +87,9 @@ class Trainer:
         self.learner = Learner(self.policy, self.config, world, plan.step, data.loss_weights)
         if checkpoint:
             self._restore(checkpoint)
-        # The data's position after each of the last few steps. The learner can notice a failure a step or two late,
-        # and the checkpoint that is saved then needs the position of the last good step.
+        # The data's position after each of the last few steps. The learner queues steps on the device, and can notice
+        # a failure a step or two late. It has then skipped those updates, and sets its `step` back to the last good
+        # one. The checkpoint that is saved needs the position of that step.
         self._data_states = {plan.step: data.state()}
 
     def _prepare_policy(self) -> None:
@@ -104,10 +105,10 @@ class Trainer:
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         """Load everything but the policy's weights, so that the run continues exactly as if it had not stopped."""
         record = checkpoint.record
-        checkpoint.restore(self.policy, self.learner.optimizer)
+        checkpoint.restore(self.policy, self.learner.optimizer)  # the optimizer's state is saved by weight name
         self._data.loader.load_state_dict(record.loader)
-        self._data.samples_seen = record.random["samples"]
-        self.learner.sums = MetricSums(**record.window)
+        self._data.samples_seen = record.random["samples"]  # each sample's noise is seeded by this count
+        self.learner.sums = MetricSums(**record.window)  # the sums since the last line of metrics
         if self.learner.ema:
             self.learner.ema.load(checkpoint.ema_weights())
 
@@ -154,6 +155,7 @@ class Trainer:
                 learner.synchronize()  # Every rank does this, so that all learn of a stop or a failure at one step.
                 self._save(writer)
             elif should_validate and config.keep_last and writer and self._has_best_validation():
+                # --keep-last spares the best checkpoint and deletes the one before it, so this takes no extra disk.
                 self._save(writer)
 
     def _log_start(self) -> None:
@@ -219,7 +221,7 @@ class Trainer:
 
 
 def _with_schedule_defaults(config: TrainConfig, policy: Policy) -> TrainConfig:
-    """Where they are not set, fill in the policy's own learning rate, and a warm-up of a twentieth of the steps."""
+    """Fill in the learning rate and the warm-up where they are not set."""
     if config.lr is None:
         config = replace(config, lr=policy.learning_rates[config.size])
     if config.warmup_steps is None:

@@ -60,7 +60,8 @@ class RangeReader(io.RawIOBase):
         fetch: Takes a start and a stop offset, and returns those bytes.
 
     Attributes:
-        read_ahead: If set, requests do not grow. Each one goes this many bytes past what was asked for.
+        read_ahead: A caller may set this at any time. Requests then do not grow, and each one goes this many bytes past
+            what was asked for.
     """
 
     def __init__(self, size: int, fetch: Callable[[int, int], memoryview]) -> None:
@@ -83,8 +84,9 @@ class RangeReader(io.RawIOBase):
         return self._position
 
     def preload(self, spans: Iterable[Span]) -> None:
-        """Fetch these byte spans in parallel, and keep them for the reads that follow."""
-        # The request for a footer often brings the end of the data with it, or all of a small file. That is kept.
+        """Fetch these byte spans in parallel, and keep them for the reads that follow, until the next preload."""
+        # A caller learns the spans from the file's footer. The request for that often brought the end of the data with
+        # it, or all of a small file, and those bytes are not fetched again.
         has_tail = self._buffer.stop == self._size
         fetch_until = self._buffer.start if has_tail else self._size
         clipped = [(max(start, 0), min(stop, fetch_until)) for start, stop in spans]
@@ -122,8 +124,8 @@ class RangeReader(io.RawIOBase):
         stop = min(self._size, position + self._request_size(wanted))
         current = self._buffer
         if position < current.start < stop <= current.stop:
-            # The request would end inside the current buffer, as when a footer proves longer than the first guess.
-            # Only the missing front is fetched.
+            # The request would start before the current buffer and end inside it, as when a footer proves longer than
+            # the first guess. Only the missing front is fetched.
             front = self._fetch(position, current.start)
             return _Buffer(position, memoryview(b"".join([front, current.data])))
         return self._fetch_buffer(position, stop)

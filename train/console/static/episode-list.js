@@ -18,7 +18,7 @@ function listPosition(versionId) {
 }
 
 // Make sure that the list shows this episode when the user comes back to it.
-export function keepInList(versionId, number) {
+export function showInListOnReturn(versionId, number) {
   const position = listPosition(versionId);
   if (!position.numbers.includes(number)) position.firstNumber = number;
 }

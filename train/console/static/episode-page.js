@@ -2,7 +2,7 @@
 import { apiRoute, read } from "./api.js";
 import { correctionCard } from "./correction.js";
 import { badge, h, pageUrl } from "./dom.js";
-import { episodeUrl, keepInList } from "./episode-list.js";
+import { episodeUrl, showInListOnReturn } from "./episode-list.js";
 import { episodeTitle } from "./format.js";
 import { t } from "./language.js";
 import { markButtons } from "./marks.js";
@@ -18,12 +18,12 @@ export async function episodePage(signal, storeName, versionId, numberText, mark
   const episode = await read(markFilter ? `${route}?mark=${encodeURIComponent(markFilter)}` : route);
   const number = Number(numberText);
   const title = episodeTitle(numberText);
-  keepInList(versionId, number);
+  showInListOnReturn(versionId, number);
 
   const player = episodePlayer(signal, route, episode);
-  const marks = markButtons(storeName, versionId, number, episode.mark);
+  const markBar = markButtons(storeName, versionId, number, episode.mark);
   // After a click the button gives up the focus, so that the space bar plays and does not press it again.
-  marks.addEventListener("click", (event) => {
+  markBar.addEventListener("click", (event) => {
     const isFromPointer = event.detail > 0;
     if (isFromPointer) event.target.blur();
   });
@@ -32,6 +32,7 @@ export async function episodePage(signal, storeName, versionId, numberText, mark
     function open() {
       location.hash = episodeUrl(storeName, versionId, neighbourNumber, markFilter);
     }
+    // The class `repeats` exempts a button from the guard against double clicks.
     return h("button.repeats", { disabled: neighbourNumber == null, onclick: open }, label);
   }
   const previousButton = neighbourButton(t("previous"), episode.previous);
@@ -45,7 +46,7 @@ export async function episodePage(signal, storeName, versionId, numberText, mark
     n: () => nextButton.click(),
   };
   function onKeyDown(event) {
-    const isOnScreen = marks.isConnected; // until this page has loaded, the keys belong to the one before it
+    const isOnScreen = markBar.isConnected; // until this page has loaded, the keys belong to the one before it
     if (!isOnScreen || !canBeShortcut(event)) return;
     const key = event.key?.toLowerCase();
     if (Object.hasOwn(navigationKeys, key)) {
@@ -53,7 +54,8 @@ export async function episodePage(signal, storeName, versionId, numberText, mark
       navigationKeys[key]();
     } else if (Object.hasOwn(MARK_BY_KEY, key)) {
       event.preventDefault();
-      if (!event.repeat) marks.press(MARK_BY_KEY[key]); // a key that is still held was meant for an earlier episode
+      // A key that was held down while the user paged on must not mark this episode too.
+      if (!event.repeat) markBar.press(MARK_BY_KEY[key]);
     }
   }
   addEventListener("keydown", onKeyDown, { signal });
@@ -63,7 +65,7 @@ export async function episodePage(signal, storeName, versionId, numberText, mark
   return [
     h("div.row.spread.heading", {},
       h("h1", {}, storeLink, " / ", title, " ", badge(episode.split, t(`split.${episode.split}`))),
-      h("div.row", {}, marks, h("div.pager", {}, previousButton, nextButton)),
+      h("div.row", {}, markBar, h("div.pager", {}, previousButton, nextButton)),
     ),
     player.screen,
     correctionCard(route, title, episode, player.visibleFrame),
