@@ -3,6 +3,8 @@
 In every array, time is the first axis. Any further axes are parallel environments.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -26,11 +28,11 @@ def advantages(
 
     Args:
         rewards: (T, ...), the reward of each step. Any axes after time are parallel environments.
-        values: The estimated value of the observation before each step. It is broadcast to the rewards' shape.
-        done: True where an episode ended with that step, for whatever reason. It is broadcast likewise.
+        values: The estimated value of the observation before each step. It has the rewards' axes, or is one number.
+        done: True where an episode ended with that step, for whatever reason. It has the rewards' axes too.
         last_value: The estimated value of the observation after the last step, for each environment.
         gamma: The discount.
-        lam: GAE's lambda. 0 gives one-step temporal differences, and 1 gives whole returns less the values.
+        lam: GAE's lambda. 0 gives one-step temporal differences, and 1 gives Monte Carlo returns minus the values.
         final_values: Where `done` is true, the value of what would have followed: 0 if the episode really ended, or
             the value of its last observation if a time limit cut it off.
         normalize: Whether to shift and scale the advantages to mean 0 and standard deviation 1.
@@ -38,10 +40,13 @@ def advantages(
     Returns:
         The advantages and the returns, both float32 in the rewards' shape. The returns are the values plus the
         advantages before any normalizing.
+
+    Raises:
+        ValueError: `values` or `done` does not fit the rewards' shape.
     """
     rewards = np.asarray(rewards, np.float64)
-    values = np.broadcast_to(np.asarray(values, np.float64), rewards.shape)
-    done = np.broadcast_to(np.asarray(done, bool), rewards.shape)
+    values = _for_each_step("values", np.asarray(values, np.float64), rewards.shape)
+    done = _for_each_step("done", np.asarray(done, bool), rewards.shape)
 
     value_after_last_step = np.broadcast_to(last_value, rewards.shape[1:])
     next_values = np.concatenate([values[1:], value_after_last_step[None]])
@@ -55,6 +60,13 @@ def advantages(
     return estimates.astype(np.float32), returns
 
 
+def _for_each_step(name: str, array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Broadcast to the rewards' shape. With fewer axes, NumPy could take the array's time for the environments."""
+    if 0 < array.ndim < len(shape):
+        raise ValueError(f"{name} has the shape {array.shape}, and needs as many axes as the rewards' {shape}.")
+    return np.broadcast_to(array, shape)
+
+
 def _discounted_sums(terms: NDArray[np.float64], discounts: NDArray[np.float64]) -> NDArray[np.float64]:
     """Solve sums[t] = terms[t] + discounts[t] * sums[t + 1], overwriting both arguments.
 
@@ -65,7 +77,7 @@ def _discounted_sums(terms: NDArray[np.float64], discounts: NDArray[np.float64])
     span = 1
     while span < len(sums) and discounts[:-span].any():
         # The discount is 0 across an episode's end, but 0 * NaN is NaN. Masking keeps a NaN out of earlier episodes.
-        later_sums = np.where(discounts[:-span], sums[span:], 0)
+        later_sums = np.where(discounts[:-span] != 0, sums[span:], 0)
         sums[:-span] += discounts[:-span] * later_sums
         discounts[:-span] *= discounts[span:]
         span *= 2
@@ -77,7 +89,7 @@ def discounted_returns(rewards: ArrayLike, done: ArrayLike, gamma: float = GAMMA
 
     Args:
         rewards: (T, ...), the reward of each step. Any axes after time are parallel environments.
-        done: True where an episode ended with that step. It is broadcast to the rewards' shape.
+        done: True where an episode ended with that step. It has the rewards' axes.
         gamma: The discount.
 
     Returns:

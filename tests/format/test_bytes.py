@@ -28,6 +28,12 @@ def test_tar_headers_are_those_of_tarfile(name, size):
     assert tar.header(name, size) == info.tobuf(tarfile.USTAR_FORMAT)
 
 
+def test_a_member_too_large_for_its_header_is_refused():
+    assert len(tar.header("a", 8**11 - 1)) == tar.BLOCK
+    with pytest.raises(ValueError, match="at most"):
+        tar.header("a", 8**11)
+
+
 @given(
     st.sampled_from([np.dtype("<f4"), np.dtype(bool), EPISODE, index_dtype(3)]), st.lists(st.integers(0, 4), max_size=3)
 )
