@@ -37,13 +37,18 @@ def _declare(parser: argparse.ArgumentParser) -> None:
 
 
 def _options(arguments: argparse.Namespace, has_default_store: bool = False) -> dict[str, Any]:
-    """The flags by name, with the positional arguments divided into `source` and `store`."""
+    """The flags by name, with the positional arguments divided into `source` and `store`.
+
+    Args:
+        arguments: The parsed command line.
+        has_default_store: Whether a job's environment variable names the store.
+    """
     options = dict(vars(arguments))
     locations = options.pop("locations")
     if len(locations) > 1:
         return options | {"source": locations[:-1], "store": locations[-1]}
 
-    # A single location is the source, unless the store is the only thing that is still missing.
+    # A single location is the source, unless --config has a source and nothing else names a store.
     if locations and options["config"] and not has_default_store:
         in_file = read_yaml(options["config"])
         if in_file.get("source") and not in_file.get("store"):
@@ -115,7 +120,7 @@ def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn
 
     Args:
         name: The prefix of the environment variables NAME_SOURCE and NAME_STORE.
-        recipe: The YAML file to use if no --config is given.
+        recipe: The YAML file of build settings to use if no --config is given.
     """
     source_variable = f"{name}_SOURCE"
     store_variable = f"{name}_STORE"
@@ -129,7 +134,7 @@ def run_job(name: str, recipe: str | os.PathLike[str] | None = None) -> NoReturn
         options["config"] = options["config"] or recipe
         if not options["ray"] and options["config"]:
             options["ray"] = read_yaml(options["config"]).get("ray")
-        options["ray"] = options["ray"] or "auto"
+        options["ray"] = options["ray"] or "auto"  # the cluster's address; "auto" is the one that runs this script
         _build_and_print(options)
 
     description = f"""{BUILD.description}

@@ -75,7 +75,7 @@ def _list_faults(faults: Mapping[int, BadEpisode], origins: Origins) -> str:
     for number, fault in worst_first(faults):
         count_by_reason[fault.reason] += 1
         if count_by_reason[fault.reason] <= _MAX_LISTED_PER_REASON:
-            lines.append(f"  episode {number}{origins.aside(number)}: {fault}")
+            lines.append(f"  episode {number}{origins.parenthesis(number)}: {fault}")
     for reason, count in count_by_reason.items():
         if count > _MAX_LISTED_PER_REASON:
             lines.append(f"  and {count - _MAX_LISTED_PER_REASON:,} more: {reason}")

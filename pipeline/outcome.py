@@ -22,8 +22,9 @@ class Built:
         bytes: The size of their shards, including any latents and the shards that were reused.
         shards_written: The number of shards that this run wrote.
         shards_reused: The number of shards that an earlier run had already written.
-        skipped: The numbers of the bad episodes that were left out.
-        growth: The bytes by which the store grew: shards, tables, the manifest, and what is kept for a rerun.
+        skipped: Which bad episodes were left out, by episode number.
+        growth: The bytes by which the store grew: shards, tables, the manifest, and the receipts that let a
+            rerun skip a shard.
     """
 
     store: str
@@ -58,7 +59,7 @@ class Estimate:
         bytes: The total size of those shards with each codec, by the codec's name.
         seconds: The time that the build would take on this machine. An upload is not counted.
         workers: The number of workers that this time assumes.
-        layer_bytes: The size of the latents, or 0 without them.
+        layer_bytes: The size of the layer of video latents, or 0 without one. It is not part of `bytes`.
         inventory: Everything in the first source, with what the build uses it for or why it is left out.
         write_seconds: The part of `seconds` that goes to writing to the disk.
         layer_seconds: The part of `seconds` that goes to encoding latents.

@@ -322,7 +322,7 @@ def _report_built(store: str, id: str, written: Written, growth: int) -> Built:
         growth=max(growth, 0),
     )
     for number in built.skipped:
-        _log.warning("Skipped episode %d%s: %s.", number, plan.origins.aside(number), plan.faults[number])
+        _log.warning("Skipped episode %d%s: %s.", number, plan.origins.parenthesis(number), plan.faults[number])
     counts = f"{built.samples:,} samples from {built.episodes:,} episodes, {format_bytes(built.bytes)}"
     _log.info("%s: %d shards written, %d reused.", counts, built.shards_written, built.shards_reused)
     _log.info("With its tables, the store grew by %s.", format_bytes(built.growth))

@@ -3,6 +3,8 @@
 A payload is one picture, depth map or latent in a shard. A dataset's index has an entry for each step, which gives the
 shard and a list of byte ranges, one for each camera. The payloads are looked up there, all at once with NumPy, and then
 merged into as few requests as pays off.
+
+A dataset's video latents, if it has any, are a *layer*: separate shards with an index of their own.
 """
 
 from collections import defaultdict
@@ -25,7 +27,7 @@ from roboshard.loaders.views.mixture import Mixture
 from roboshard.transforms.chunking import Ints
 
 # An entry of a layer's index lists each camera's latent, then the metadata (an episode's length and poses), and then
-# the numbers. So the metadata is the second range from the end.
+# the state and action arrays. So the metadata is the second range from the end.
 _METADATA_RANGE = -2
 
 
@@ -85,7 +87,8 @@ def plan_reads(mixture: Mixture, layout: BatchLayout, samples: SampleTable) -> R
         if view.layer:
             located.append(_locate_latents(mixture, dataset, layout, dataset_samples, table_rows))
 
-        # A step's numbers lie between its pictures and the next step's, and must not split a read.
+        # A step's state and action arrays lie between its pictures and the next step's, and must not split a read.
+        # Their size is the offset of the short JSON that follows them, for which MAX_GAP leaves room.
         manifest = view.version.manifest
         numbers_bytes = NumbersLayout(manifest.state.width, manifest.action.width, manifest.chunk).json_offset
         max_gap = MAX_GAP + numbers_bytes
@@ -128,7 +131,7 @@ def _locate_pictures(
         # Each camera has a format of its own, since cameras may be stored at different sizes.
         stored_cameras = [stack.fields[dataset].get(camera) for camera in cameras.tolist()]
         format_indices = len(formats) + cameras
-        picture_bytes = layout.arrays[stack.kind].item_bytes(indexed_axes=3)
+        picture_bytes = layout.arrays[stack.kind].item_bytes(indexed_axes=3)  # after the row, the step and the camera
         for stored_camera in stored_cameras:
             decode = None
             if stored_camera is not None:
@@ -146,45 +149,51 @@ def _locate_latents(
     view = mixture.views[dataset]
     assert view.layer
     index_entries = view.version.table(view.layer.index).take(view.records(table_rows))
-    ranges = [mixture.datasets[dataset].latent_cameras.get(camera) for camera in range(len(mixture.latent_slots))]
+    latent_cameras = mixture.datasets[dataset].latent_cameras
+    range_indices = [latent_cameras.get(camera) for camera in range(len(mixture.latent_slots))]
     batch_rows = samples.batch_row[:, None, None]
     if view.layer.stride:
         # A layer of clips, whose latents have a fixed size and go into the batch buffer.
         latent = layout.arrays["latent"]
         payload_format = PayloadFormat(decoded_size=latent.item_bytes(indexed_axes=2))
-        targets = latent.offset_of(batch_rows, np.arange(len(ranges)))
+        targets = latent.offset_of(batch_rows, np.arange(len(range_indices)))
     else:
         # A layer of whole episodes, whose latents vary in size and need the episode's metadata.
-        ranges.append(_METADATA_RANGE)
+        range_indices.append(_METADATA_RANGE)
         payload_format = PayloadFormat(decoded_size=None)
-        targets = episode_payload_key(mixture, batch_rows, np.arange(len(ranges)))
-    payloads = _payload_table(samples, index_entries[:, None], ranges, targets, format_indices=0)
+        targets = episode_payload_key(mixture, batch_rows, np.arange(len(range_indices)))
+    payloads = _payload_table(samples, index_entries[:, None], range_indices, targets, format_indices=0)
     return _LocatedPayloads(ShardSet(view.version.storage, (payload_format,)), view.layer.shards, payloads)
 
 
 def _payload_table(
-    samples: SampleTable, index_entries: Array, ranges: list[int | None], targets: Ints, format_indices: Ints | int
+    samples: SampleTable,
+    index_entries: Array,
+    range_indices: list[int | None],
+    targets: Ints,
+    format_indices: Ints | int,
 ) -> PayloadTable:
     """List one payload for each sample, step and range.
 
     Args:
         samples: N samples of one dataset.
         index_entries: (N, steps), the index's entries for each sample's steps.
-        ranges: R indices into an entry's list of byte ranges. None is a camera that the dataset lacks.
-        targets: (N, steps, R), where each payload goes in its batch.
+        range_indices: R indices into an entry's list of byte ranges. None is a camera that the dataset lacks.
+        targets: (N, steps, R), where each payload goes: its byte offset in the batch buffer, or for a whole episode its
+            `episode_payload_key`.
         format_indices: Each range's format, (R,), or one for all.
     """
     # A camera that the dataset lacks looks up range 0, and then gets length 0, which marks a payload as absent.
-    is_stored = np.array([index is not None for index in ranges], bool)
-    range_indices = np.array([0 if index is None else index for index in ranges], np.int64)
-    stored_lengths = index_entries["length"][..., range_indices].astype(np.int64)
+    is_stored = np.array([index is not None for index in range_indices], bool)
+    lookup = np.array([0 if index is None else index for index in range_indices], np.int64)
+    stored_lengths = index_entries["length"][..., lookup].astype(np.int64)
     unbroadcast = PayloadTable(
         read_group=samples.read_group[:, None, None],
         batch=samples.batch[:, None, None],
         shard=index_entries["shard"][..., None].astype(np.int64),
-        offset=index_entries["offset"][..., range_indices].astype(np.int64),
+        offset=index_entries["offset"][..., lookup].astype(np.int64),
         length=np.where(is_stored, stored_lengths, 0),
-        checksum=index_entries["xxh3"][..., range_indices],
+        checksum=index_entries["xxh3"][..., lookup],
         target=targets,
         format_index=np.array(format_indices, np.int64),
     )

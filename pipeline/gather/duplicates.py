@@ -49,7 +49,9 @@ def duplicates_error(duplicates: Mapping[int, int], origins: Origins) -> SourceE
     numbers = list(duplicates)
     for number in numbers[:_MAX_LISTED]:
         earlier = duplicates[number]
-        original = "one that an edit dropped" if earlier == DROPPED else f"episode {earlier}{origins.aside(earlier)}"
+        original = (
+            "one that an edit dropped" if earlier == DROPPED else f"episode {earlier}{origins.parenthesis(earlier)}"
+        )
         lines.append(f"  {origins.find(number) or number} equals {original}")
     if len(numbers) > _MAX_LISTED:
         lines.append(f"  and more, which would be episodes {format_numbers(numbers[_MAX_LISTED:])}")

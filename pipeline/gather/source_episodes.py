@@ -80,7 +80,7 @@ class SourceEpisodes:
             source_number, message = next(iter(messages.items()))
             number = self.new_numbers[source_number]
             more = f" (and {len(messages) - 1:,} more like it)" if len(messages) > 1 else ""
-            _log.warning("Episode %d%s%s: %s.", number, origins.aside(number), more, message)
+            _log.warning("Episode %d%s%s: %s.", number, origins.parenthesis(number), more, message)
 
     def with_dimensions_reordered(
         self, current: Mapping[str, Dimensions], wanted: Mapping[str, Dimensions]

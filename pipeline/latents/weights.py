@@ -40,7 +40,7 @@ class Weights:
         flag: The flag that named it, for messages.
         name: An absolute path, or the id of a Hugging Face repository.
         files: The file names to look for, if `name` is a folder or a repository.
-        blob: The file's hash and size. Only these tell one checkpoint from another of the same architecture.
+        blob: The file's SHA-256 and size, which tell it from other checkpoints of the same architecture.
     """
 
     flag: str
@@ -73,13 +73,14 @@ class Weights:
             verify_hash: Whether to make sure first that this machine's file is the one that was hashed.
 
         Raises:
-            ConfigError: The file is another one, is not a state dict, or cannot be loaded safely by this torch.
+            ConfigError: The file has another hash, is not a state dict, or cannot be loaded safely by this torch.
         """
         path = _locate(self.flag, self.name, self.files)
         if verify_hash and _hash_file(path) != self.blob:
             raise ConfigError(f"{self.flag}: {path} on this machine is not the file that the build began with.")
         is_safetensors = path.suffix == ".safetensors"
-        if not is_safetensors and torch.__version__ < _FIRST_SAFE_TORCH:  # it compares as a version, and not as text
+        # torch's `__version__` is a subclass of str that compares as a version number.
+        if not is_safetensors and torch.__version__ < _FIRST_SAFE_TORCH:
             raise ConfigError(
                 f"{self.flag}: with torch {torch.__version__}, a crafted {path.suffix} file can run code as it loads. "
                 f"Upgrade to torch {_FIRST_SAFE_TORCH} or newer, or give a .safetensors file."
@@ -102,7 +103,7 @@ def _locate(flag: str, name: str, files: tuple[str, ...]) -> Path:
     """Return the checkpoint's file on this machine: `name` itself, or the first of `files` that is in it."""
     root = _download(flag, name, files) if _is_hub_id(name) else Path(name)
     candidates = [root, *(root / file for file in files)]
-    if root.name == "vae":  # in any other folder of a Diffusers repository, this file is not the VAE
+    if root.name == "vae":  # Diffusers gives all its models' files one name, so only the folder says which it is
         candidates.append(root / _DIFFUSERS_FILE)
     for path in candidates:
         if path.is_file():

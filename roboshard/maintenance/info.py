@@ -195,7 +195,7 @@ def _print_description(version: Version) -> None:
             show(f"{margin:<9}{line}")
     origins = Origins.of_version(version)
     for exclusion in version.manifest.exclusions:
-        show(f"skipped  episode {exclusion.episode}{origins.aside(exclusion.episode)}: {exclusion.reason}")
+        show(f"skipped  episode {exclusion.episode}{origins.parenthesis(exclusion.episode)}: {exclusion.reason}")
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:

@@ -33,7 +33,8 @@ class Origins:
     """The origin of each episode of a version.
 
     Attributes:
-        spans: Runs of episodes that have the same source and the same shift of their numbers, sorted by start.
+        spans: Runs of episodes that have the same source and the same `offset`, sorted by start. The offset is an
+            episode's number in the version minus its number in the source. A span may include numbers that are unused.
     """
 
     def __init__(self, spans: Iterable[OriginSpan]) -> None:
@@ -57,7 +58,7 @@ class Origins:
         provenance = Store(version.storage).provenance(version.id)
         if provenance.origins:
             return cls(provenance.origins)
-        # An older record names only the source. If nothing was appended, every episode is from there, by its number.
+        # An older record names only the source. If nothing was appended, every episode has its number there.
         if provenance.source and "appended" not in version.manifest.recipe:
             last_number = int(version.episodes["number"][-1])
             return cls([OriginSpan(provenance.source, start=0, stop=last_number + 1, offset=0)])
@@ -75,10 +76,10 @@ class Origins:
         """Return the mapping of only the episodes below `number`."""
         return Origins(replace(span, stop=min(span.stop, number)) for span in self.spans if span.start < number)
 
-    def aside(self, number: int) -> str:
+    def parenthesis(self, number: int) -> str:
         """Return " (episode N of SOURCE)" to follow an episode's number in a message, or "" if that adds nothing."""
         origin = self.find(number)
-        has_sources_own_numbers = len(self.spans) == 1 and self.spans[0].offset == 0
-        if origin is None or has_sources_own_numbers:
+        is_numbered_like_its_source = len(self.spans) == 1 and self.spans[0].offset == 0
+        if origin is None or is_numbered_like_its_source:
             return ""
         return f" ({origin})"

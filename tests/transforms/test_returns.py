@@ -57,6 +57,13 @@ def test_gae_is_that_of_a_plain_loop(rollout, gamma, lam):
 
 
 @given(rollouts(), fractions, fractions)
+def test_flags_without_the_axis_of_environments_are_refused():
+    done = np.array([False, True])
+    with pytest.raises(ValueError, match=r"done has the shape \(2,\)"):
+        discounted_returns(np.ones((2, 2)), done, 0.5)
+    assert discounted_returns(np.ones((2, 2)), done[:, None], 0.5).tolist() == [[1.5, 1.5], [1, 1]]
+
+
 def test_the_buffer_agrees_with_stable_baselines(rollout, gamma, lam):
     rewards, values, done, finals, last = rollout
     steps, envs = rewards.shape
@@ -79,7 +86,7 @@ def test_the_buffer_keeps_each_step_together_and_never_wraps():
     def add(step):
         tags = np.array([10 * step, 10 * step + 1])
         observation = {"at": tags[:, None], "more": {"text": tuple(map(str, tags))}}
-        buffer.add(observation, tags % 3, tags, True, -tags, 0, np.arange(3) == tags[:, None] % 3, real=tags != 11)
+        buffer.add(observation, tags % 3, tags, True, -tags, 0, np.arange(3) == tags[:, None] % 3, is_played=tags != 11)
 
     for step in range(3):
         assert not buffer.full

@@ -65,13 +65,13 @@ def read_gpus() -> GpuReport:
 def _parse_output(result: subprocess.CompletedProcess[str]) -> GpuReport:
     """The GPUs that are listed count even if nvidia-smi failed, as it does when one of several GPUs is faulty."""
     all_output = " ".join(f"{result.stdout} {result.stderr}".split())[:_MAX_MESSAGE_LENGTH]
-    succeeded_silently = not all_output and result.returncode == 0
-    if all_output == "No devices were found" or succeeded_silently:
+    listed_nothing = not all_output and result.returncode == 0
+    if all_output == "No devices were found" or listed_nothing:
         return GpuReport("none")
 
     gpus = []
     warnings = []
-    distinct_lines = dict.fromkeys(result.stdout.splitlines())
+    distinct_lines = dict.fromkeys(result.stdout.splitlines())  # so that a repeated warning is shown once
     for line in distinct_lines:
         gpu = _parse_gpu(line)
         if gpu:

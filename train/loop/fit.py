@@ -147,10 +147,11 @@ def fit(
         weight_decay: AdamW's weight decay. Default: 0.0001.
         grad_clip: The largest gradient norm, or 0 for no limit. Default: 10.0.
         ema: The decay, such as 0.999, of a moving average of the weights, which is then validated and deployed.
-        advantage_temperature: If set, each sample's loss is weighted by exp(advantage / advantage_temperature).
+        advantage_temperature: If set, each sample's loss is weighted by exp(advantage / advantage_temperature). The
+            advantage is the step's discounted return, in standard deviations from its dataset's mean.
         gamma: The discount of the returns in that advantage. Default: 0.99.
-        gpus: GPU numbers, "all", or "none" for the CPU. By default the first GPU, if there is one. `fit` starts no
-            other ranks, so for several GPUs, run the script with torchrun or srun.
+        gpus: Device indices such as "0,1" (not a count), "all", or "none" for the CPU. By default the first GPU, if
+            there is one. `fit` starts no other ranks, so for several GPUs, run the script with torchrun or srun.
         compile: Whether to use `torch.compile`. Default: False.
 
         job_name: A label for the run. By default the policy's name.
@@ -162,7 +163,7 @@ def fit(
         save_freq: The steps between two checkpoints. The last step and a stop also save. Default: 5000.
         keep_last: Keep only this many of the latest checkpoints, and the one with the best validation.
 
-        weights: Each dataset's proportion of the samples. By default its size.
+        weights: In a mixture, each dataset's proportion of the samples. By default its size.
         names: `{ref: name}`, for a dataset that should not be named after the last part of its store's path.
         episodes: * The numbers of the episodes to train on, as in "0:10,12". Validation ignores it.
         episode_weights: * Each episode's proportion of its dataset's samples: `{number: weight}`, or a table's path.
@@ -180,7 +181,8 @@ def fit(
         statistics: "pooled" to normalize all datasets by one set of statistics, or a version whose statistics to use.
         relative: * Predict actions relative to the state: True, a list of dimensions, or
             `{action dimension: state dimension}`. Default: False.
-        action_kind: * "position" or "velocity", where `relative` or `stride` misjudges the actions.
+        action_kind: * "position" or "velocity". `relative` and `stride` refuse actions that look like displacements,
+            and this overrides that guess.
         state_slots: `{slot: names}`, which lines up the state's dimensions across a mixture.
         action_slots: The same, for the action.
         state_dim: Pad the state with zeros to this width. By default the widest dataset's.
@@ -209,8 +211,9 @@ def fit(
 
         order: "global" shuffles single samples, and "interleaved" reads several adjacent steps in one request. By
             default "interleaved" if any store is remote.
-        run_length: The adjacent steps in one request. By default 1, or in the interleaved order up to 16.
-        lanes: The number of such sequences of steps that the interleaved order alternates between.
+        run_length: How many adjacent steps one read fetches. By default 1, or in the interleaved order up to 16.
+        lanes: How many such sequences the interleaved order takes steps from in turn. By default, for each rank, 240
+            or the batch size if that is more.
         num_workers: The loader's processes for each GPU, at most one a core. With 0 the loader chooses. Default: 4.
         read_ahead: The memory for prefetching on each rank, in bytes or like "1GB".
         direct_io: Whether to bypass the page cache. By default only for data that is large for the machine's memory.

@@ -30,15 +30,15 @@ class EpisodeStatistics:
         self._recent: dict[str, deque[float]] = {}
         self._best: dict[str, float] = {}
 
-    def add(self, rewards: Array, real: Mask, done: Mask, info: Mapping[str, Any]) -> None:
+    def add(self, rewards: Array, is_played: Mask, done: Mask, info: Mapping[str, Any]) -> None:
         """Count one step of every environment. The arrays have the shape (num_envs,).
 
-        `real` is false where the step only reset an environment. `info` is the vector environment's, and is read
+        `is_played` is false where the step only reset an environment. `info` is the vector environment's, and is read
         only for the environments that are `done`.
         """
-        self.steps += int(real.sum())
-        self._returns += rewards * real
-        self._lengths += real
+        self.steps += int(is_played.sum())
+        self._returns += rewards * is_played
+        self._lengths += is_played
         for env_index in np.flatnonzero(done).tolist():
             self.count += 1
             self._record("episode_return", self._returns[env_index])

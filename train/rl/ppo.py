@@ -180,7 +180,7 @@ class PPOTrainer:
 
         Args:
             steps: The total to reach, which includes the steps of earlier calls. Since the environments step
-                together, it may be exceeded by less than their number.
+                together, it may be overshot by up to `num_envs` - 1. Schedules run towards this total.
 
         Returns:
             The final `report()`.
@@ -213,7 +213,8 @@ class PPOTrainer:
 
             self._collect_rollout(state, steps)
             new_steps = self.steps - start_step
-            if new_steps == 0:  # every step of the rollout only reset an environment
+            # Gymnasium can spend a step on resetting an environment. A very short rollout may have no other.
+            if new_steps == 0:
                 continue
             metrics = self._update(state, lr)
             self._anneal_noise(fraction=min(1, new_steps / (steps - start_step)))
@@ -224,7 +225,7 @@ class PPOTrainer:
     def _make_optimizer(self) -> torch.optim.Adam:
         """Adam, with a "factor" in each parameter group that `_update` multiplies the learning rate by."""
         model: Any = self.model
-        if hasattr(model, "learning_rate_factors"):  # a model may want some of its parts to learn faster
+        if hasattr(model, "learning_rate_factors"):  # gives (parameters, factor) pairs, so some parts can learn faster
             factors = model.learning_rate_factors()
         else:
             factors = [(self._trainable_parameters, 1.0)]
@@ -234,7 +235,7 @@ class PPOTrainer:
     def _start_rollouts(self) -> _RolloutState:
         """Reset the environments, and seed the random generators."""
         # The step is part of the seed, so that a resumed run does not replay its first episodes.
-        seed = derive_key(self.config.seed, self.steps) >> 33  # keeps 31 of the key's 64 bits
+        seed = derive_key(self.config.seed, self.steps) >> 33  # keeps 31 bits, which every environment accepts
         return _RolloutState(
             stepper=Stepper(self._envs, seed),
             action_generator=torch.Generator(self._device).manual_seed(seed),
@@ -272,9 +273,9 @@ class PPOTrainer:
                 value=value,
                 action_mask=action_mask,
                 final_value=final_value,
-                real=result.real,
+                is_played=result.is_played,
             )
-            self.episodes.add(result.rewards, result.real, result.done, result.final_info)
+            self.episodes.add(result.rewards, result.is_played, result.done, result.final_info)
 
     def _predict_values(self, observations: Any) -> Array:
         _, values = self.agent.predict(observations)

@@ -28,7 +28,7 @@ class StepResult:
     done: Mask  # the episode ended, for whatever reason
     timed_out: Mask  # the episode was ended by a time limit, and not by the task
     timeout_observations: Any  # a batch with the last observation of each episode that timed out; None if none did
-    real: Mask  # false where the step only reset the environment, as in NEXT_STEP mode
+    is_played: Mask  # false where the step only reset the environment, as in NEXT_STEP mode
     final_info: Mapping[str, Any]  # for the environments that are done, the info of their episode's last step
 
 
@@ -58,7 +58,7 @@ class Stepper:
             raise RoboshardError(f"An environment gave a reward that is not finite: {rewards}.")
         done = terminated | truncated
         timed_out = truncated & ~terminated
-        real = ~self._awaiting_reset
+        is_played = ~self._awaiting_reset
         self._awaiting_reset = done & (self._mode == AutoresetMode.NEXT_STEP)
         self._observe(observation, info)
 
@@ -66,7 +66,7 @@ class Stepper:
         final_info = info.get("final_info", {}) if self._mode == AutoresetMode.SAME_STEP else info
         if self._mode == AutoresetMode.DISABLED and done.any():
             self._reset_only(done)
-        return StepResult(rewards, done, timed_out, timeout_observations, real, final_info)
+        return StepResult(rewards, done, timed_out, timeout_observations, is_played, final_info)
 
     def _to_env_actions(self, actions: Array) -> Array:
         """Clip continuous actions to their bounds, or shift action indices to the space's first action.
