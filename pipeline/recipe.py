@@ -105,7 +105,9 @@ def _parse_tag(name: str, value: Any) -> str:
 class Recipe:
     """A build's settings, each explained by the help beside it. Make one with `Recipe.parse`, which checks them.
 
-    None means that a setting was not given. Its default may then depend on the source or the preset.
+    `flagged(default, parser, placeholder, help)` declares a setting that is also a command-line flag. Where the default
+    is None, the value that is used may depend on the source or the preset. `request.py` adds what --like and
+    --append-to inherit, before the settings are parsed.
     """
 
     # Pictures.
@@ -167,7 +169,7 @@ class Recipe:
         None, METHODS, "How states and actions are normalized. Default: mean_std, or the method of --stats-from."
     )
     stats_from: str | None = flagged(
-        None, _parse_reference, "REF", "Normalize with this version's statistics, so that its shards can be reused."
+        None, _parse_reference, "REF", "Normalize with this version's statistics. Its unchanged shards are then reused."
     )
 
     # Merging, appending and correcting.
@@ -176,7 +178,7 @@ class Recipe:
     )
     renumber: bool = flagged(False, boolean, None, "With --append-to, number the new episodes on from its last.")
     duplicates: str | None = flagged_choice(
-        None, ("skip", "keep"), "What a merge or --renumber does with an episode that it has already. Default: stop."
+        None, ("skip", "keep"), "What a merge or --renumber does with a repeated episode. Default: an error."
     )
     rename_camera: Mapping[str, str] = flagged(
         {}, _parse_renames, "OLD=NEW", "Rename a camera, so that the sources agree. It can be given several times."

@@ -21,7 +21,8 @@ class Parked:
         offset: Where the array starts in the file, in bytes.
         dtype: The array's dtype.
         shape: The array's shape.
-        column_order: The order in which its columns are fetched. If empty, they keep their stored order.
+        column_order: The order in which its columns are fetched, which lines up the dimensions of merged sources. If
+            empty, they keep their stored order.
     """
 
     offset: int
@@ -31,10 +32,11 @@ class Parked:
 
     def rows(self, start: int, stop: int | None) -> "Parked":
         """Return a handle to `array[start:stop]`, without reading anything."""
-        count = len(range(self.shape[0])[start:stop])
+        kept_rows = range(self.shape[0])[start:stop]  # clipped to the array, as a slice of it would be
         row_shape = self.shape[1:]
         row_bytes = math.prod(row_shape) * self.dtype.itemsize
-        return Parked(self.offset + start * row_bytes, self.dtype, (count, *row_shape), self.column_order)
+        offset = self.offset + kept_rows.start * row_bytes
+        return Parked(offset, self.dtype, (len(kept_rows), *row_shape), self.column_order)
 
 
 class Spool:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-# Control characters other than tab and newline, the marks that change the direction of text, and lone surrogates.
+# Control characters other than tab and newline, the codes that override the direction of text, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _MAX_LISTED_NAMES = 60
@@ -48,7 +48,7 @@ class DiskError(StorageError, OSError):
 
 
 class NotFoundError(StorageError):
-    """No file or object has this name."""
+    """No file or object has this name. A store turns it into a DamagedError if a version needs that file."""
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
@@ -71,7 +71,8 @@ def _closest_name(wrong: str, names: Sequence[str]) -> str | None:
     """The name that `wrong` is a typo of, or else the only one that it is a short or long form of, or else None."""
     typed = _simplify(wrong)
     simplified = {name: _simplify(name) for name in names if name != wrong}
-    for typos, min_length in enumerate((1, _LENGTH_FOR_ONE_TYPO, _LENGTH_FOR_TWO_TYPOS)):
+    min_length_by_typos = {0: 1, 1: _LENGTH_FOR_ONE_TYPO, 2: _LENGTH_FOR_TWO_TYPOS}
+    for typos, min_length in min_length_by_typos.items():
         for name, candidate in simplified.items():
             if max(len(typed), len(candidate)) >= min_length and _is_within_typos(typed, candidate, typos):
                 return name

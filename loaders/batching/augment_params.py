@@ -114,7 +114,11 @@ def _colour_maps(augment: Augment, draws: Reals) -> Reals:
 
 
 def _homographies(augment: Augment, draws: Reals, has_perspective: Mask, is_cropped: Mask) -> Reals:
-    """Return (pictures, 3, 3). The crop picks four corners in the original, and perspective moves them inwards."""
+    """Return (pictures, 3, 3), which map a point of the result to the point of the original that it shows.
+
+    The crop picks four corners in the original. Perspective moves inwards the places where those land in the result,
+    so that the picture shrinks and tilts.
+    """
     crop_side = np.where(is_cropped, augment.crop_side, 1.0)[:, None, None]
     crop_centre = (2 * draws[:, None, _CROP_CENTRE] - 1) * (1 - crop_side)
     corners_in_original = _CORNERS * crop_side + crop_centre

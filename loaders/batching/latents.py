@@ -55,11 +55,13 @@ def variable_sized_values(
     """
     assert view.layer
     values: dict[str, Any] = {}
-    is_episode_layer = view.layer.stride is None
+    is_episode_layer = view.layer.stride is None  # only a layer of clips has a stride
     if is_episode_layer:
-        cameras = len(mixture.latent_slots)
-        latents = [payloads.get(int(episode_payload_key(mixture, batch_row, camera))) for camera in range(cameras)]
-        metadata = payloads[int(episode_payload_key(mixture, batch_row, column=cameras))]
+        # An episode has one payload for each camera's latent, and then one with its length and poses as tar members.
+        keys = episode_payload_key(mixture, batch_row, np.arange(len(mixture.latent_slots) + 1))
+        *latent_keys, metadata_key = np.asarray(keys).tolist()
+        latents = [payloads.get(key) for key in latent_keys]
+        metadata = payloads[metadata_key]
         values |= _episode_values(mixture, view, table_row, latents, record_members(metadata.tobytes()))
     if view.layer.text:
         values["prompt_emb"] = view.version.prompt_embedding(view.layer.text, table_row)

@@ -16,7 +16,7 @@ import numpy as np
 from roboshard.errors import StorageError
 from roboshard.loaders.io.reads import Bytes, Read, ReadCounts
 
-# A read in place that a thread is making, and the number of bytes that it will have read.
+# A read that a thread is making straight into a batch's buffer. The future gives the number of bytes read.
 PendingRead = tuple[Read, "Future[int]"]
 
 _ShardKey = tuple[str, str]  # a store's location, and a shard's path in it
@@ -97,12 +97,12 @@ class DiskReader:
         """
         self._counts.requests += len(reads)
         self._counts.bytes += sum(read.stop - read.start for read in reads)
-        # All lists are built before the first copy, which would push what they are built from out of the CPU's caches.
+        # Build all lists first. Copying pictures in between would evict the `Read` objects from the CPU's caches.
         scatter_lists = [self._scatter_list(read, batch, buffer) for read in reads]
         pending = []
         for read, pieces in zip(reads, scatter_lists, strict=True):
             was_cached = self._try_page_cache(read, pieces, read.start, read.stop)
-            if not was_cached or read.find_corrupt_payload(batch, buffer):
+            if not was_cached or read.find_corrupt_payload(batch, buffer):  # the caller reports lasting damage
                 pending.append((read, self._threads.submit(self._read_scattered, read, pieces)))
         return pending
 
@@ -110,7 +110,7 @@ class DiskReader:
         """List the memory for each consecutive piece of a read: the batch's for a payload, and scratch for a gap."""
         pieces = []
         position = read.start
-        for offset, length, _, target, _ in read.payloads[batch]:
+        for offset, length, _, target, _ in read.payloads[batch]:  # `offset` is in the shard, `target` in `buffer`
             if offset > position:
                 pieces.append(self._scratch_memory(offset - position))
             pieces.append(buffer[target : target + length])

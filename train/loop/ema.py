@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class MovingAverage:
-    """An average of the weights that are trained. It starts as a copy of their current values.
+    """An average of the parameters that need gradients. It starts as a copy of their current values.
 
     Args:
         model: The model, which is already on its device.
@@ -30,12 +30,12 @@ class MovingAverage:
         self.weights = {name: weight.clone() for name, weight in self._model_weights.items()}
 
     def update(self, step: int, skipped: Tensor) -> None:
-        """Move the average towards the model's weights, after optimizer step number `step`.
+        """Move the average towards the model's weights, after optimizer step number `step`, counted from 1.
 
-        `skipped` is a scalar on the device, which is 1 if the optimizer skipped the step, and otherwise 0. It scales
-        the update, because an `if` on its value would have to wait for the GPU.
+        `skipped` is a scalar on the device, which is 1 if the optimizer skipped the step, and otherwise 0. The update
+        is multiplied by 1 - skipped, because an `if` on its value would have to wait for the GPU.
         """
-        decay = min(self._decay, (1 + step) / (10 + step))  # A low early decay forgets the random initial weights.
+        decay = min(self._decay, (1 + step) / (10 + step))  # Early on, the random start is forgotten quickly.
         averages = list(self.weights.values())
         differences = torch._foreach_sub(list(self._model_weights.values()), averages)
         torch._foreach_mul_(differences, (1 - decay) * (1 - skipped))

@@ -1,6 +1,6 @@
 """PPO's default model: two small multilayer perceptrons that read any numeric observation.
 
-Saved runs may name `roboshard.train.rl.models:ActorCritic`, and its attribute names are keys in their checkpoints.
+Do not rename `ActorCritic` or its attributes: saved runs refer to the class by name, and to its weights by attribute.
 """
 
 import math
@@ -75,7 +75,7 @@ class ActorCritic(nn.Module):
         self.actor = mlp(input_width, HIDDEN_WIDTH, HIDDEN_WIDTH, math.prod(self._output_shape), last_gain=0.01)
         self.critic = mlp(input_width, HIDDEN_WIDTH, HIDDEN_WIDTH, 1)
         if isinstance(action_space, spaces.Box):
-            self.log_std = nn.Parameter(torch.full(self._output_shape, math.log(noise)))
+            self.log_std = nn.Parameter(torch.full(self._output_shape, math.log(noise)))  # the agent reads it
 
     def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
         """The logits (B, N) or the means (B, *action_shape) of the actions, and the values (B, 1)."""

@@ -147,7 +147,8 @@ def _sort_features(features: Any, file: FileInfo) -> tuple[dict[str, CameraFeatu
         if dtype in ("video", "image", "depth"):
             cameras[key] = _camera_feature(feature, dtype, shape)
             continue
-        if _NUMERIC_DTYPE.fullmatch(dtype) and len(shape) > 1:  # a matrix, or an array of pixels
+        if _NUMERIC_DTYPE.fullmatch(dtype) and len(shape) > 1:
+            # It may be a matrix or an array of pixels. So it is listed here, and below as a column too.
             cameras[key] = _camera_feature(feature, dtype, shape)
         elif key.startswith("observation.image") and not re.match("u?int|float|bool|string", dtype):
             raise SourceError(f"{file.path}: the dtype of {key} is {feature.get('dtype')!r}, and not video or image.")
