@@ -58,7 +58,7 @@ export const STRINGS = {
   "build.help": ["Approved episodes keep their numbers and their split, held-out ones go to validation, and rejected ones are left out. Corrections are applied.", "通过的片段保留编号和划分，留出的片段进入验证集，拒绝的片段不会收入。修正会一并应用。"],
   "build.derived": ["This version was built from another. To undo one of its hold-outs or cuts, build from the version that it came from.", "此版本由另一个版本构建而来。要撤销它已有的留出或裁剪，请从那个版本构建。"],
   "build.lacking.approved": ["Approved episodes that are missing from this version, and so from any build of it: {count}.", "有 {count} 个已通过的片段不在此版本中，从它构建的版本也不会包含。"],
-  "build.lacking.held_out": ["Held-out episodes that this version lacks, so that a build from it would not validate on them: {count}.", "有 {count} 个已留出的片段不在此版本中，从它构建的版本不会用它们验证。"],
+  "build.lacking.held_out": ["Held-out episodes that this version lacks, so a build from it cannot validate on them: {count}.", "有 {count} 个已留出的片段不在此版本中，从它构建的版本不会用它们验证。"],
   "build.fuller": ["Open a version that has them", "打开包含它们的版本"],
   "build.layers": ["Latent layers are not carried over.", "潜变量层不会带入新版本。"],
   "build.tag": ["Tag", "标签"],
