@@ -94,8 +94,8 @@ def test_a_build_that_sleeps_after_its_last_lease_check(recording, store, monkey
     def then_sleep(lease):
         check(lease)
         monkeypatch.undo()
-        lease._renewed -= 2 * leases.EXPIRY
-        os.utime(store / lease.path, (0, lease._renewed))
+        lease._renewed_at -= 2 * leases.EXPIRY
+        os.utime(store / lease.path, (0, lease._renewed_at))
         collect_garbage(Store(store), delete=gc_runs)
 
     monkeypatch.setattr(leases.Lease, "check", then_sleep)
