@@ -178,6 +178,7 @@ def spans(ref):
     return [(first, first + length) for first, length in load_version(ref).episodes[["first_frame", "length"]].tolist()]
 
 
+@pytest.mark.slow
 def test_trim_idle_cuts_still_starts_and_ends_but_no_reward(tmp_path, store, caplog):
     built = build(resting(tmp_path / "source"), store, trim_idle=True)
     assert spans(built) == [(5, 32), (0, 37), (7, 40), (0, 40)]

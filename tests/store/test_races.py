@@ -117,6 +117,7 @@ def once_writing_begins(monkeypatch, change):
     monkeypatch.setattr(sharding.Sharder, "_write", changed_first)
 
 
+@pytest.mark.slow
 def test_a_remote_video_that_is_replaced_by_one_of_the_same_size(s3, proxy, tmp_path, store, monkeypatch):
     source = Recording(tmp_path / "source", (9, 9), version=2, cameras=("front",))
     videos = [source.video(0, episode).read_bytes() for episode in (0, 1)]

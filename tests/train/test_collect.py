@@ -55,6 +55,7 @@ def test_episodes_that_do_not_fit_are_refused(recording, store, options, message
     assert load_version(store).id == first.id
 
 
+@pytest.mark.slow
 def test_an_append_takes_the_columns_and_asks_about_the_filters(recording, store):
     build(recording, store, episodes="0:2", state="force,success", where="length > 3")
     with pytest.raises(ConfigError, match="Say which are meant"):

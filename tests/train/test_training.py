@@ -240,6 +240,7 @@ def test_a_mixtures_shares_and_its_validation_in_recorded_units(arm, rover, tmp_
         load_policy(tmp_path)
 
 
+@pytest.mark.slow
 def test_ensembling_and_playing_chunks(arm, tmp_path):
     fit(arm, tmp_path, policy=COUNTING, normalize="none", chunk=3, **SMALL)
     images = dict.fromkeys(("front", "wrist"), np.zeros((90, 70, 3), np.uint8))

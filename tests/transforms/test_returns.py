@@ -56,7 +56,6 @@ def test_gae_is_that_of_a_plain_loop(rollout, gamma, lam):
     assert (unchanged == returns).all()
 
 
-@given(rollouts(), fractions, fractions)
 def test_flags_without_the_axis_of_environments_are_refused():
     done = np.array([False, True])
     with pytest.raises(ValueError, match=r"done has the shape \(2,\)"):
@@ -64,6 +63,7 @@ def test_flags_without_the_axis_of_environments_are_refused():
     assert discounted_returns(np.ones((2, 2)), done[:, None], 0.5).tolist() == [[1.5, 1.5], [1, 1]]
 
 
+@given(rollouts(), fractions, fractions)
 def test_the_buffer_agrees_with_stable_baselines(rollout, gamma, lam):
     rewards, values, done, finals, last = rollout
     steps, envs = rewards.shape

@@ -168,6 +168,7 @@ def test_a_damaged_zip(tmp_path, store):
         build(path, store)
 
 
+@pytest.mark.slow
 def test_chunks_of_zeros_that_the_writer_left_out(tmp_path, store):
     root = zarr.open_group(replay_buffer(tmp_path / "b", 3))
     root["data/state"][:] = 0
