@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from roboshard.train.demo.record import record
 from testkit.support import ROOT, build
 from tests.checkout import copy_checkout
 
@@ -95,8 +96,8 @@ def test_it_fits_into_a_project_with_its_own_train_pipeline_and_loaders(
     targets = {"wheel": wheel, "git": f"git+file://{repository}", "editable": f"--editable={repository}"}
     python = install(tmp_path / "environment", targets[origin], "pipeline", "train") / "python"
     if origin != "editable":
-        (record,) = (tmp_path / "environment").glob("lib/*/site-packages/roboshard-*.dist-info/RECORD")
-        assert top_level_names(row[0] for row in csv.reader(record.read_text().splitlines())) == {"roboshard"}
+        (installed,) = (tmp_path / "environment").glob("lib/*/site-packages/roboshard-*.dist-info/RECORD")
+        assert top_level_names(row[0] for row in csv.reader(installed.read_text().splitlines())) == {"roboshard"}
 
     project = tmp_path / "project"
     (project / "loaders").mkdir(parents=True)
@@ -124,7 +125,9 @@ def test_the_demo_runs_from_a_wheel_with_its_own_extra_alone(wheel, tmp_path):
     assert re.search(r"scored +success in \d+% of 12 episodes", printed)
 
 
-def test_the_train_extra_alone_can_collect_rollouts(wheel, tabletop, tmp_path):
+def test_the_train_extra_alone_can_collect_rollouts(wheel, store, tmp_path):
+    record(tmp_path / "recording", 3)
+    tabletop = build(tmp_path / "recording", store, image_size="native")
     program = install(tmp_path / "environment", wheel, "train") / "roboshard"
     run(program, "train", tabletop.ref, "--output=run", "--size=tiny", "--steps=1", "--batch-size=2", cwd=tmp_path)
     assert "rollouts@" in run(program, "collect", "run", "rollouts", "--episodes=2", "--max-steps=3", cwd=tmp_path)
