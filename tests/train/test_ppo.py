@@ -102,7 +102,7 @@ def test_a_time_limit_bootstraps_and_a_true_end_does_not(mode):
     trainer = PPOTrainer(envs, TenTimes(), rollout_steps=20, gamma=0.5, lam=1)
     trainer.learn(12)
     buffer = trainer.buffer
-    real = buffer.is_played[: len(buffer), 0]
+    real = buffer.real[: len(buffer), 0]
     assert buffer.observations[: len(buffer)][real, 0, 0].tolist() == [0, 1, 2] * 2
     assert buffer.returns[: len(buffer)][real].T.tolist() == [[5.5, 9, 16] * 2, [1.75, 1.5, 1] * 2]
 

@@ -86,7 +86,7 @@ def test_the_buffer_keeps_each_step_together_and_never_wraps():
     def add(step):
         tags = np.array([10 * step, 10 * step + 1])
         observation = {"at": tags[:, None], "more": {"text": tuple(map(str, tags))}}
-        buffer.add(observation, tags % 3, tags, True, -tags, 0, np.arange(3) == tags[:, None] % 3, is_played=tags != 11)
+        buffer.add(observation, tags % 3, tags, True, -tags, 0, np.arange(3) == tags[:, None] % 3, real=tags != 11)
 
     for step in range(3):
         assert not buffer.full

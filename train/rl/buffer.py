@@ -41,7 +41,7 @@ class RolloutBuffer:
         values: float32 (T, E), the critic's value of each observation.
         final_values: float32 (T, E), the value of an episode's last observation at a time limit, and otherwise 0.
         dones: bool (T, E), true where an episode ended with the step.
-        is_played: bool (T, E), false where the step only reset the environment.
+        real: bool (T, E), false where the step only reset the environment.
         advantages: float32 (T, E), filled by `compute_returns_and_advantages`.
         returns: float32 (T, E), the critic's targets, filled by `compute_returns_and_advantages`.
 
@@ -82,7 +82,7 @@ class RolloutBuffer:
         self.values = np.zeros(shape, np.float32)
         self.final_values = np.zeros(shape, np.float32)
         self.dones = np.zeros(shape, bool)
-        self.is_played = np.zeros(shape, bool)
+        self.real = np.zeros(shape, bool)
         self.advantages = np.zeros(shape, np.float32)
         self.returns = np.zeros(shape, np.float32)
         self.clear()
@@ -111,7 +111,7 @@ class RolloutBuffer:
         value: ArrayLike,
         action_mask: ArrayLike | None = None,
         final_value: ArrayLike = 0.0,
-        is_played: ArrayLike = True,
+        real: ArrayLike = True,
     ) -> None:
         """Copy one step of every environment into the buffer.
 
@@ -126,7 +126,7 @@ class RolloutBuffer:
             value: The critic's value (E,) of `observation`.
             action_mask: Which discrete actions were valid (E, N). By default all were.
             final_value: Where a time limit ended the episode, the value (E,) of its last observation. Otherwise 0.
-            is_played: False (E,) for a step in which an environment only resets. Minibatches leave such steps out.
+            real: False (E,) for a step in which an environment only resets. Minibatches leave such steps out.
 
         Raises:
             RoboshardError: If the buffer is full.
@@ -150,7 +150,7 @@ class RolloutBuffer:
         write("log_prob", self.log_probs, log_prob)
         write("value", self.values, value)
         write("final_value", self.final_values, final_value)
-        write("is_played", self.is_played, is_played)
+        write("real", self.real, real)
         self._length += 1
         self._has_advantages = False
 
@@ -163,14 +163,14 @@ class RolloutBuffer:
             last_value: The critic's value (E,) of the observation that follows the last step that was added.
             gamma: The discount factor.
             lam: GAE's lambda.
-            normalize: Whether to scale the played steps' advantages to mean 0 and standard deviation 1.
+            normalize: Whether to scale the real steps' advantages to mean 0 and standard deviation 1.
 
         Raises:
             RoboshardError: If the buffer holds no played step.
         """
         filled = slice(self._length)
-        is_played = self.is_played[filled]
-        if not is_played.any():
+        real = self.real[filled]
+        if not real.any():
             raise RoboshardError("The buffer holds no step.")
         step_advantages, step_returns = advantages(
             self.rewards[filled],
@@ -182,7 +182,7 @@ class RolloutBuffer:
             final_values=self.final_values[filled],
         )
         if normalize:
-            step_advantages[is_played] = standardized(step_advantages[is_played])
+            step_advantages[real] = standardized(step_advantages[real])
         self.advantages[filled] = step_advantages
         self.returns[filled] = step_returns
         self._has_advantages = True
@@ -204,7 +204,7 @@ class RolloutBuffer:
         if not self._has_advantages:
             raise RoboshardError("Call compute_returns_and_advantages() after the last add(), before minibatches().")
         generator = generator or np.random.default_rng()
-        order = generator.permutation(np.argwhere(self.is_played[: self._length]))  # pairs of (step, environment)
+        order = generator.permutation(np.argwhere(self.real[: self._length]))  # pairs of (step, environment)
         size = settings.integer(1)("size", size)
         arrays: dict[str, Array] = {
             "action": self.actions,

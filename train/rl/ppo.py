@@ -273,7 +273,7 @@ class PPOTrainer:
                 value=value,
                 action_mask=action_mask,
                 final_value=final_value,
-                is_played=result.is_played,
+                real=result.is_played,
             )
             self.episodes.add(result.rewards, result.is_played, result.done, result.final_info)
 
