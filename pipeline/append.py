@@ -32,6 +32,7 @@ from roboshard.store import Store, damage, recipes
 from roboshard.store.episode_ranges import Ranges
 from roboshard.store.marks import Marks
 from roboshard.store.storage import LocalStorage
+from roboshard.store.store import manifest_path
 from roboshard.store.version import Version
 
 
@@ -116,7 +117,7 @@ class Append(Destination):
         lost = [*self.store.lost_files(base), *damaged]
         if lost:
             problem = f"{self.storage.url(lost[0])} is missing or damaged"
-        elif not self.storage.stat(f"versions/{base.id}.json"):
+        elif not self.storage.stat(manifest_path(base.id)):
             problem = "it was removed"
         else:
             return

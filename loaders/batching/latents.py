@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from roboshard.format.layers import latent_count, latent_is_pad, record_members
+from roboshard.format.layers import LATENT_DTYPE, latent_count, latent_is_pad, record_members
 from roboshard.format.npy import Array
 from roboshard.loaders.batching.ranges import episode_payload_key
 from roboshard.loaders.io.reads import Bytes
@@ -17,7 +17,6 @@ from roboshard.loaders.views.mixture import Mixture
 from roboshard.loaders.views.view import View
 
 _PAD_VALUES = {"latent_is_pad": True, "step_is_pad": True}  # all other keys are padded with 0
-_LATENT_DTYPE = "<f2"
 
 
 def stack_padded(key: str, samples: list[Array]) -> Array:
@@ -78,10 +77,10 @@ def _episode_values(
     length = metadata["episode"]["length"]
     latent_steps = latent_count(length)
     shape = layer.latent_shape(latent_steps)
-    latent = np.zeros((len(stored_latents), *shape), _LATENT_DTYPE)
+    latent = np.zeros((len(stored_latents), *shape), LATENT_DTYPE)
     for camera, stored in enumerate(stored_latents):
         if stored is not None:
-            latent[camera] = stored.view(_LATENT_DTYPE).reshape(shape)
+            latent[camera] = stored.view(LATENT_DTYPE).reshape(shape)
     values = {
         "latent": latent,
         "latent_is_pad": latent_is_pad(np.array([length]), latent_steps)[0],

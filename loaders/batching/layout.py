@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from roboshard.format.layers import clip_frames, latent_count
+from roboshard.format.layers import LATENT_DTYPE, clip_frames, latent_count
 from roboshard.format.npy import Array
 from roboshard.loaders.batching.numbers import numbers_dtype
 from roboshard.loaders.io.reads import Bytes
@@ -92,7 +92,7 @@ class BatchLayout:
         if view.layer and view.layer.stride:  # a layer of clips; a layer of whole episodes has no stride
             frames = clip_frames(view.version.manifest.chunk, view.layer)
             latent_shape = view.layer.latent_shape(latent_count(frames))
-            self._add("latent", (len(mixture.latent_slots), *latent_shape), "<f2")
+            self._add("latent", (len(mixture.latent_slots), *latent_shape), LATENT_DTYPE)
 
         if form == "imagenet":
             self._add("floats", (cameras, 3, height, width), np.float32)

@@ -160,7 +160,7 @@ def _look_up_dataset(mixture: Mixture, dataset: int, rows: Ints, mirrored: Mask 
     """Return, by batch key, the numbers of the samples at these table rows of one dataset."""
     view = mixture.views[dataset]
     index_entries = view.version.entries(rows)
-    _, episode_last_rows = view.bounds(rows)
+    _, episode_last_rows = view.version.episode_bounds(rows)
     tracks = _TrackLookup(mixture, view, rows, mirrored)
     raw_actions = tracks.raw("action", rows)
 

@@ -59,7 +59,6 @@ class RecordedSteps:
         self.version = version
         self.selection: Selection = select(version, chosen)
         self._recorded_gripper = lineage.recorded_gripper(version)
-        self._episode_starts = np.ascontiguousarray(version.episodes["start"])
         self._picture_datasets: dict[tuple[Camera, ...], ShardDataset] = {}
 
     def whole(self, track: str) -> Column:
@@ -92,14 +91,12 @@ class RecordedSteps:
 
     def episodes(self, rows: Ints) -> Array:
         """Return the episode table's record for each row's episode."""
-        episode_indices = self._episode_starts.searchsorted(rows, side="right") - 1
-        return np.asarray(self.version.episodes[episode_indices])
+        return np.asarray(self.version.episodes[self.version.episode_indices(rows)])
 
     def window(self, rows: Ints, offsets: Sequence[int]) -> tuple[Ints, Mask]:
         """Return the rows (N, K) at these offsets from each row, and a mask (N, K) that is true outside the episode."""
-        episodes = self.episodes(rows)
-        last_rows = episodes["start"] + episodes["length"] - 1
-        return chunking.window(rows, episodes["start"], last_rows, offsets)
+        first_rows, last_rows = self.version.episode_bounds(rows)
+        return chunking.window(rows, first_rows, last_rows, offsets)
 
     def numbers(self, column: Column, rows: Ints) -> Array:
         """Return a column's raw values as a new array (*rows.shape, width).

@@ -64,7 +64,7 @@ class ActionClassifier:
         self._states = view.state.take(rows).astype(np.float64)  # (N, S)
         self._all_state_indices = list(range(self._states.shape[1]))
 
-        _, last_rows = view.bounds(rows)
+        _, last_rows = view.version.episode_bounds(rows)
         later_states = [view.state.take(np.minimum(rows + lag, last_rows)) for lag in range(_MAX_LAG + 1)]
         self._state_changes = np.diff(np.array(later_states, np.float64), axis=0)  # (_MAX_LAG, N, S)
 

@@ -9,7 +9,7 @@ from roboshard.errors import ConfigError
 from roboshard.loaders.options import EpisodeWeightTable
 from roboshard.loaders.sampling.episode_weights import WeightedEpisodes
 from roboshard.loaders.views.selection import Selection
-from roboshard.store.episode_ranges import Ranges
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.identity import identities
 from roboshard.store.version import Version
 from roboshard.transforms.chunking import Mask
@@ -42,11 +42,11 @@ def _check_episode_numbers(version: Version, chosen_numbers: list[int], weights:
     """Refuse a weight for an episode that does not exist, and a chosen episode that has no weight."""
     unknown = weights.by_episode.keys() - set(version.episodes["number"].tolist())
     if unknown:
-        raise ConfigError(f"episode_weights= names {str(Ranges.of(unknown))[:200]}, which {version} does not have.")
+        raise ConfigError(f"episode_weights= names {format_numbers(unknown)}, which {version} does not have.")
     unweighted = set(chosen_numbers) - weights.by_episode.keys()
     if unweighted:
         raise ConfigError(
-            f"episode_weights= has no weight for episodes {str(Ranges.of(unweighted))[:200]} of {version}. "
+            f"episode_weights= has no weight for episodes {format_numbers(unweighted)} of {version}. "
             "Give them one, 0 if they are not to be drawn, or choose with episodes=."
         )
 

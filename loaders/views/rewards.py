@@ -7,7 +7,7 @@ import numpy as np
 
 from roboshard.errors import ConfigError
 from roboshard.loaders.shared_memory import SharedArray
-from roboshard.store.episode_ranges import Ranges
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.version import Version
 from roboshard.transforms.chunking import Mask
 from roboshard.transforms.returns import discounted_returns
@@ -46,7 +46,7 @@ def returns_to_go(version: Version, episode_mask: Mask, gamma: float) -> SharedA
     incomplete = episodes["number"][episode_mask & ~is_complete]
     if len(incomplete):
         raise ConfigError(
-            f"gamma needs a reward for each step, and episodes {str(Ranges.of(incomplete))[:200]} of {version.name} "
+            f"gamma needs a reward for each step, and episodes {format_numbers(incomplete)} of {version.name} "
             "lack some. Leave them out."
         )
     return returns

@@ -6,7 +6,6 @@ version's tables, where all episodes lie one after another. A "track" is one suc
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -136,20 +135,6 @@ class View:
             return self.mirrored._replace(state=[new_index[old] for old in self.mirrored.state if old in new_index])
         return self.mirrored._replace(action=[new_index[old] for old in self.mirrored.action if old in new_index])
 
-    @cached_property
-    def _episode_starts(self) -> Ints:
-        # A column of the episode table is strided, and searchsorted would copy it on every call.
-        return np.ascontiguousarray(self.version.episodes["start"])
-
-    def _episode_indices(self, rows: Ints) -> Ints:
-        """Return the position in the episode table of each row's episode."""
-        return self._episode_starts.searchsorted(rows, side="right") - 1
-
-    def bounds(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Return the first row and the last row of each row's episode."""
-        episodes = self.version.episodes[self._episode_indices(rows)]
-        return episodes["start"], episodes["start"] + episodes["length"] - 1
-
     def records(self, rows: Ints) -> Ints:
         """Return the rows of the latent layer's index for the records that start at these rows of the version.
 
@@ -157,7 +142,7 @@ class View:
         each episode's first step.
         """
         layer_stride = self.layer.stride if self.layer else 1
-        episodes = self._episode_indices(rows)
+        episodes = self.version.episode_indices(rows)
         step_in_episode = rows - self.version.episodes["start"][episodes]
         first_records = self.version.first_records(layer_stride)[episodes]
         return np.asarray(first_records + step_in_episode // (layer_stride or 1))
@@ -167,7 +152,7 @@ class View:
 
         An offset that falls outside the episode gives the episode's first or last row, and is true in the mask.
         """
-        first_rows, last_rows = self.bounds(rows)
+        first_rows, last_rows = self.version.episode_bounds(rows)
         return chunking.window(rows, first_rows, last_rows, np.array(offsets, np.int64) * self.stride)
 
     def subtract_state(self, chunks: Floats, states: Floats) -> Floats:

@@ -11,7 +11,7 @@ from typing import Any
 from roboshard.atomic import new_folder
 from roboshard.cli.progress import Progress
 from roboshard.errors import ConfigError
-from roboshard.format.layers import clip_frames
+from roboshard.format.layers import clip_frames, frame_count
 from roboshard.pipeline.exports.layer_reader import LayerReader, torch_bytes
 from roboshard.store import load_version
 from roboshard.store.playback import Playback
@@ -87,7 +87,7 @@ def _trainer_inputs(reader: LayerReader, episode: Playback, step: int) -> tuple[
         "input_latents": latents[None],
         "height": reader.camera.height,
         "width": reader.camera.width,
-        "num_frames": 1 + 4 * (latents.shape[1] - 1),  # the first latent holds one frame, and each later one four
+        "num_frames": frame_count(latents.shape[1]),
         **_DEFAULT_SETTINGS,
     }
     positive = {"context": reader.context(episode, step)}

@@ -7,7 +7,7 @@ by their `Identity`, which holds hashes of those from before any edit, so editin
 from collections.abc import Iterable, Mapping
 
 from roboshard.errors import SourceError
-from roboshard.pipeline.gather.numbering import format_numbers
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.identity import DROPPED, Identity, dropped, identities
 from roboshard.store.origins import Origins
 from roboshard.store.version import Version

@@ -14,10 +14,10 @@ import numpy as np
 from roboshard.config.episode_table import as_cell
 from roboshard.errors import ConfigError
 from roboshard.pipeline.edits import Edit
-from roboshard.pipeline.gather.numbering import format_numbers
 from roboshard.pipeline.presets.poses import POSES, relative_to_first
 from roboshard.pipeline.scan import Kept
 from roboshard.pipeline.spool import Spool
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.identity import DROPPED, Identity
 from roboshard.store.version import Version
 from roboshard.transforms.chunking import Mask

@@ -18,9 +18,10 @@ from roboshard.pipeline.faults import Faults, bad_episodes_error, run_spot_check
 from roboshard.pipeline.gather import editing
 from roboshard.pipeline.gather.duplicates import SeenEpisodes, duplicates_error
 from roboshard.pipeline.gather.matching import Dimensions, dimension_order
-from roboshard.pipeline.gather.numbering import check_episode_numbers, first_free_number, format_numbers
+from roboshard.pipeline.gather.numbering import check_episode_numbers, first_free_number
 from roboshard.pipeline.gather.source_episodes import SourceEpisodes, scan_and_number
 from roboshard.pipeline.scan import Kept
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.identity import Identity
 from roboshard.store.origins import Origins
 from roboshard.store.version import Version

@@ -6,7 +6,7 @@ use the new numbers.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,17 +14,10 @@ from roboshard.config.settings import flag
 from roboshard.errors import ConfigError
 from roboshard.pipeline.recipe import Recipe
 from roboshard.pipeline.sources import Episode
-from roboshard.store.episode_ranges import Ranges
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.version import Version
 
-_MAX_RANGES_LENGTH = 200  # characters in a message
-
 _log = logging.getLogger("roboshard")
-
-
-def format_numbers(numbers: Iterable[int]) -> str:
-    """Write episode numbers as ranges, such as "0:10,12", cut short to fit in a message."""
-    return str(Ranges.of(numbers))[:_MAX_RANGES_LENGTH]
 
 
 def first_free_number(version: Version) -> int:

@@ -21,7 +21,7 @@ import numpy as np
 from roboshard.errors import ConfigError
 from roboshard.format import npy, tar
 from roboshard.format.index import index_dtype
-from roboshard.format.layers import latent_count, latent_is_pad
+from roboshard.format.layers import frame_count, latent_count, latent_is_pad
 from roboshard.format.manifest import canonical_json
 from roboshard.format.npy import Array
 from roboshard.format.sample import sample_key
@@ -89,7 +89,7 @@ class _DecodedRecord:
 
 def padded_frame_count(frames: int) -> int:
     """Round a number of frames up to 1 + 4n. The VAE would drop the frames of an incomplete group of four."""
-    return 1 + 4 * (latent_count(frames) - 1)
+    return frame_count(latent_count(frames))
 
 
 def write_layer_shard(task: LayerTask) -> Receipt:

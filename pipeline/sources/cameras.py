@@ -104,7 +104,7 @@ def unpaired_videos(files: Iterable[FileInfo], episodes: int) -> tuple[list[Came
             others[series] = f"is {count:,} video(s), for {episodes:,} episodes"
         else:
             problem = f"{series} may be a camera, but nothing here pairs those videos with the steps"
-            cameras.append(replace(named_camera(series, series), problem=problem))
+            cameras.append(unreadable_camera(series, series, problem).info)
     return cameras, others
 
 

@@ -16,6 +16,8 @@ from roboshard.format import npy
 from roboshard.format.manifest import Layer
 from roboshard.transforms.chunking import Ints, Mask
 
+LATENT_DTYPE = "<f2"
+
 # The VAE also compresses time. Latent 0 holds frame 0 alone, and latent j holds frames 4j - 3 .. 4j.
 _FRAMES_PER_LATENT = 4
 
@@ -35,6 +37,11 @@ def clip_frames(chunk: int, layer: Layer) -> int:
 def latent_count(frames: int) -> int:
     """Return the length in time of the latents of this many frames. An incomplete last group is padded."""
     return 1 + math.ceil((frames - 1) / _FRAMES_PER_LATENT)
+
+
+def frame_count(latents: int) -> int:
+    """Return the number of frames that this many latents hold, with any padding."""
+    return 1 + _FRAMES_PER_LATENT * (latents - 1)
 
 
 def latent_is_pad(real_frames: Ints, latents: int) -> Mask:

@@ -15,6 +15,7 @@ from roboshard.store import LATEST, Store, check_tag, damage, is_tag, load_versi
 from roboshard.store.leases import Lease
 from roboshard.store.marks import KINDS, Marks
 from roboshard.store.storage import Storage
+from roboshard.store.store import tag_path
 from roboshard.store.version import Version
 
 _THREADS = 8
@@ -118,7 +119,7 @@ def _default_tag(ref: str, store: Store) -> str | None:
     _, tag_or_id = split_reference(ref)
     if is_tag(tag_or_id):
         return tag_or_id
-    return None if store.storage.stat(f"tags/{LATEST}") else LATEST
+    return None if store.storage.stat(tag_path(LATEST)) else LATEST
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:

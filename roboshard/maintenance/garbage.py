@@ -15,6 +15,7 @@ from roboshard.store import Store, damage, receipts, scans
 from roboshard.store.leases import Lease
 from roboshard.store.receipts import Receipt
 from roboshard.store.storage import FileInfo
+from roboshard.store.store import provenance_path
 
 # The paths that roboshard writes, each named by a hash. Any other file in these folders is the user's, and is kept.
 _HASHED_PATH = re.compile(r"shards/[0-9a-f]{64}\.tar|objects/[0-9a-f]{64}\.(npy|json)|provenance/[0-9a-f]{64}\.json")
@@ -79,7 +80,7 @@ def _needed_paths(store: Store) -> set[str]:
         version_ids = set(store.ids()) | {store.read_tag(tag) for tag in store.tag_names()}
         for version_id in version_ids:
             needed |= set(store.open(version_id).files())
-            needed.add(f"provenance/{version_id}.json")
+            needed.add(provenance_path(version_id))
     except StoreError as error:
         raise StoreError(f"{error} Nothing is collected until that is mended or removed.") from None
     return needed

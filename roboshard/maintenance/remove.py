@@ -13,6 +13,7 @@ from roboshard.cli import Command, Example, show
 from roboshard.errors import ConfigError, StoreError
 from roboshard.store import Store, split_reference
 from roboshard.store.leases import Lease
+from roboshard.store.store import manifest_path, provenance_path, tag_path
 
 _AGE = re.compile(r"(?P<count>\d{1,6}(\.\d+)?) *(?P<unit>min(utes?)?|h(ours?)?|d(ays?)?|w(eeks?)?)")
 _SECONDS_IN_UNIT = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}  # by the unit's first letter
@@ -34,14 +35,14 @@ def remove_version(store: Store, tag_or_id: str, force: bool) -> str:
         ConfigError: The version has a tag, and `force` is false.
     """
     version_id = store.resolve(tag_or_id)
-    if not store.storage.stat(f"versions/{version_id}.json"):
+    if not store.storage.stat(manifest_path(version_id)):
         raise StoreError(f"{store.storage.location} has no version {version_id}.")
     with Lease(store.storage, "delete"):
         tags = [tag for tag, tagged_id in store.tags().items() if tagged_id == version_id]
         if tags and not force:
             raise ConfigError(f"{version_id} is tagged {', '.join(tags)}. --force removes the version with its tags.")
         for tag in tags:
-            store.storage.delete(f"tags/{tag}")
+            store.storage.delete(tag_path(tag))
         _delete_manifest(store, version_id)
     return version_id
 
@@ -76,8 +77,8 @@ def remove_untagged(store: Store, older_than: float) -> list[str]:
 
 
 def _delete_manifest(store: Store, version_id: str) -> None:
-    store.storage.delete(f"versions/{version_id}.json")
-    store.storage.delete(f"provenance/{version_id}.json")
+    store.storage.delete(manifest_path(version_id))
+    store.storage.delete(provenance_path(version_id))
 
 
 def _age(store: Store, version_id: str) -> float:
@@ -87,7 +88,7 @@ def _age(store: Store, version_id: str) -> float:
     if created:
         timestamp = datetime.fromisoformat(created).timestamp()
     else:
-        timestamp = store.storage.modified(f"versions/{version_id}.json")
+        timestamp = store.storage.modified(manifest_path(version_id))
     return time.time() - timestamp if timestamp else 0.0
 
 

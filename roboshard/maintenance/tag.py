@@ -6,6 +6,7 @@ from roboshard.cli import Command, Example, add_ref_argument, show
 from roboshard.errors import StoreError, suggest
 from roboshard.store import Store, split_reference
 from roboshard.store.leases import Lease
+from roboshard.store.store import tag_path
 
 
 def _declare(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def _delete_tag(store: Store, tag: str) -> None:
     tags = store.tag_names()
     if tag not in tags:
         raise StoreError(f"{store.storage.location} has no tag {tag!r}. {suggest(tag, tags)}")
-    store.storage.delete(f"tags/{tag}")
+    store.storage.delete(tag_path(tag))
 
 
 def _run(arguments: argparse.Namespace) -> None:

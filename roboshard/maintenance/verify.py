@@ -14,6 +14,7 @@ from roboshard.errors import DamagedError, RoboshardError
 from roboshard.format.manifest import Blob
 from roboshard.store import Store, damage, marks, receipts, split_reference
 from roboshard.store.storage import Storage
+from roboshard.store.store import manifest_path, provenance_path, tag_path
 
 _THREADS = 8
 
@@ -43,7 +44,7 @@ def _check_records(store: Store, version_ids: Iterable[str]) -> Iterator[tuple[s
     """
     storage = store.storage
     for version_id in version_ids:
-        path = f"provenance/{version_id}.json"
+        path = provenance_path(version_id)
         if storage.stat(path) and not store.stored_provenance(version_id):
             yield path, "does not match its checksum"
     try:
@@ -56,8 +57,8 @@ def _check_records(store: Store, version_ids: Iterable[str]) -> Iterator[tuple[s
     # A tag or a receipt may be deleted after it was listed, so each must still exist to count as damaged.
     for tag in store.tag_names():
         has_version = storage.stat(f"versions/{store.tagged(tag)}.json")
-        if not has_version and storage.stat(f"tags/{tag}"):
-            yield f"tags/{tag}", "names no version that the store has; `roboshard tag` sets it anew, or deletes it"
+        if not has_version and storage.stat(tag_path(tag)):
+            yield tag_path(tag), "names no version that the store has; `roboshard tag` sets it anew, or deletes it"
     for path, receipt in receipts.load_all(storage):
         if receipt is None and storage.stat(path):
             yield path, "does not match its checksum"
@@ -93,7 +94,7 @@ def _run(arguments: argparse.Namespace) -> None:
         try:
             files |= store.open(version_id).files()
         except DamagedError:
-            faults[f"versions/{version_id}.json"] = "does not match its hash, or is no manifest"
+            faults[manifest_path(version_id)] = "does not match its hash, or is no manifest"
     with Progress("verifying", len(files), "files") as progress:
         for path, fault in check_files(store.storage, files):
             if fault:

@@ -9,6 +9,7 @@ from roboshard.store.spans import merge_spans
 from roboshard.transforms.chunking import Ints, Mask
 
 NO_END = 2**62  # the stop of an open-ended range, such as `50:`
+_MAX_RANGES_LENGTH = 200  # characters in a message
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,8 @@ class Ranges:
             else:
                 parts.append(f"{start}:{stop}")
         return ",".join(parts)
+
+
+def format_numbers(numbers: Iterable[int]) -> str:
+    """Write episode numbers as ranges, such as "0:10,12", cut short to fit in a message."""
+    return str(Ranges.of(numbers))[:_MAX_RANGES_LENGTH]

@@ -20,9 +20,10 @@ from typing_extensions import Self
 from roboshard.errors import ConfigError, DamagedError
 from roboshard.format.codecs import DecodedJpeg, FrameCodec, open_codec
 from roboshard.format.fields import Field
+from roboshard.format.layers import LATENT_DTYPE
 from roboshard.format.manifest import SPLITS, Layer, Shard
 from roboshard.format.npy import Array
-from roboshard.store.episode_ranges import Ranges
+from roboshard.store.episode_ranges import format_numbers
 from roboshard.store.version import Version
 from roboshard.transforms.geometry import Pixels
 
@@ -72,7 +73,7 @@ class ShardReader:
 
     def latent(self, layer: Layer, entry: Any, camera: int) -> Array:
         """Read float16 (C, T, h, w) latents, for an entry of the layer's index and the index of one of its cameras."""
-        return np.frombuffer(self.read(entry, camera), "<f2").reshape(layer.latent_shape(-1))
+        return np.frombuffer(self.read(entry, camera), LATENT_DTYPE).reshape(layer.latent_shape(-1))
 
     def _open_shard(self, path: str) -> bool:
         """Make this shard the open one. Return False if it does not exist."""
@@ -113,7 +114,7 @@ class Playback:
         numbers = version.episodes["number"]
         index = bisect_left(numbers, number)  # np.searchsorted would first copy the whole column
         if index == len(numbers) or numbers[index] != number:
-            raise ConfigError(f"There is no episode {number}, only {str(Ranges.of(numbers))[:200]}.")
+            raise ConfigError(f"There is no episode {number}, only {format_numbers(numbers)}.")
         _number, start, length, first_frame, split, _uid = version.episodes[index].tolist()
         return cls(version, number, start, length, first_frame, SPLITS[split])
 

@@ -74,15 +74,18 @@ def load_version(reference: object) -> Version:
     return store.open(store.resolve(name))
 
 
-def _manifest_path(id: str) -> str:
+def manifest_path(id: str) -> str:
+    """Return where in a store a version's manifest lies."""
     return f"versions/{id}.json"
 
 
-def _provenance_path(id: str) -> str:
+def provenance_path(id: str) -> str:
+    """Return where in a store a version's provenance lies."""
     return f"provenance/{id}.json"
 
 
-def _tag_path(tag: str) -> str:
+def tag_path(tag: str) -> str:
+    """Return where in a store a tag's file lies."""
     return f"tags/{tag}"
 
 
@@ -128,7 +131,7 @@ class Store:
             NotFoundError: There is no such tag.
             DamagedError: The tag's file does not hold an id.
         """
-        path = _tag_path(tag)
+        path = tag_path(tag)
         id = self.storage.read(path, _MAX_TAG_FILE_BYTES).decode(errors="replace").strip()
         if not _ID.fullmatch(id):
             raise DamagedError(f"{self.storage.url(path)} holds no version id. `roboshard tag` sets it anew.")
@@ -143,7 +146,7 @@ class Store:
 
     def set_tag(self, tag: str, id: str) -> None:
         """Create a tag, or move it from wherever it points."""
-        self.storage.write(_tag_path(check_tag(tag)), id.encode())
+        self.storage.write(tag_path(check_tag(tag)), id.encode())
 
     def advance_tag(self, tag: str, base: str, id: str) -> None:
         """Move a tag after an append, by compare-and-swap, so that of two racing appends neither is silently lost.
@@ -160,7 +163,7 @@ class Store:
         def can_move(current: bytes | None) -> bool:
             return current is None or current.strip() in (base.encode(), id.encode())
 
-        if not self.storage.swap(_tag_path(tag), can_move, id.encode()):
+        if not self.storage.swap(tag_path(tag), can_move, id.encode()):
             raise self.tag_is_elsewhere(tag, base)
 
     def tag_is_elsewhere(self, tag: str, base: str) -> StoreError:
@@ -226,7 +229,7 @@ class Store:
             StoreError: There is no such version.
             DamagedError: The file's hash is not the id.
         """
-        path = _manifest_path(id)
+        path = manifest_path(id)
         try:
             data = self.storage.read(path, MAX_BYTES)
         except NotFoundError:
@@ -237,14 +240,14 @@ class Store:
 
     def open(self, id: str) -> Version:
         """Open a version by its full id. Only its manifest is read."""
-        manifest = parse_manifest(self.manifest_bytes(id), self.storage.url(_manifest_path(id)))
+        manifest = parse_manifest(self.manifest_bytes(id), self.storage.url(manifest_path(id)))
         return Version(self.storage, id, manifest)
 
     # Provenance.
 
     def stored_provenance(self, id: str) -> Provenance | None:
         """Return a version's provenance, or None if it is missing or damaged."""
-        path = _provenance_path(id)
+        path = provenance_path(id)
         try:
             data = self.storage.read(path, MAX_BYTES)
         except NotFoundError:
@@ -267,7 +270,7 @@ class Store:
         if fingerprint:
             provenance = replace(provenance, fingerprints=sorted({fingerprint, *provenance.fingerprints}))
         provenance = replace(provenance, default_cameras=default_cameras or bool(provenance.default_cameras))
-        self.storage.write(_provenance_path(id), seal(provenance))
+        self.storage.write(provenance_path(id), seal(provenance))
 
     # Publishing.
 
@@ -287,10 +290,10 @@ class Store:
         """
         id = hashlib.sha256(manifest).hexdigest()
         lease.check()
-        is_new = self.storage.stat(_manifest_path(id)) is None
+        is_new = self.storage.stat(manifest_path(id)) is None
         if self.stored_provenance(id) is None:
-            self.storage.write(_provenance_path(id), seal(provenance))
-        self.storage.write(_manifest_path(id), manifest)
+            self.storage.write(provenance_path(id), seal(provenance))
+        self.storage.write(manifest_path(id), manifest)
         # From here on a gc spares the version's files. But if this process slept after the check, one may have run.
         if lease.has_lapsed:
             self._withdraw_if_incomplete(id, is_new)
@@ -301,7 +304,7 @@ class Store:
         with Lease(self.storage, "write"):  # taking it waits for a gc that is still at work
             lost = self.lost_files(self.open(id))
             if lost and is_new:
-                self.storage.delete(_manifest_path(id))
+                self.storage.delete(manifest_path(id))
         if lost:
             raise StorageError(
                 f"A gc took {self.storage.url(lost[0])} while this process slept, so nothing was published. "

@@ -96,6 +96,20 @@ class Version:
         """The number of steps in all episodes."""
         return int(self.episodes["length"].sum())
 
+    @cached_property
+    def _episode_starts(self) -> Ints:
+        # A column of the episode table is strided, and searchsorted would copy it on every call.
+        return np.ascontiguousarray(self.episodes["start"])
+
+    def episode_indices(self, rows: Ints) -> Ints:
+        """Return the position in the episode table of each row's episode."""
+        return self._episode_starts.searchsorted(rows, side="right") - 1
+
+    def episode_bounds(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return the first row and the last row of each row's episode."""
+        episodes = self.episodes[self.episode_indices(rows)]
+        return episodes["start"], episodes["start"] + episodes["length"] - 1
+
     def in_split(self, split: str) -> Mask:
         """Return whether each episode is in `split`, which is "train", "val" or "all"."""
         if split == "all":

@@ -9,15 +9,10 @@ import pytest
 from roboshard import ConfigError, build
 from roboshard.pipeline.argument_types import BuildOptions
 from roboshard.pipeline.recipe import Recipe
+from tests.docstrings import documented_arguments
 
 PARAMETERS = inspect.signature(build).parameters
 SETTINGS = [field.name for field in fields(Recipe)]
-
-
-def documented_arguments():
-    """The text of each entry under `Args:`, by the argument's name."""
-    section = inspect.getdoc(build).partition("Args:\n")[2].partition("\n\n")[0]
-    return dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", section, re.MULTILINE))
 
 
 def values_in_effect(recipe):
@@ -27,7 +22,7 @@ def values_in_effect(recipe):
 
 def test_every_setting_is_a_parameter_and_is_documented():
     assert set(PARAMETERS) == {"source", "store", "config", "progress", *SETTINGS}
-    assert list(documented_arguments()) == list(PARAMETERS)
+    assert list(documented_arguments(build)) == list(PARAMETERS)
 
 
 def test_the_overloads_have_the_types_of_the_signature():
@@ -39,7 +34,7 @@ def test_the_overloads_have_the_types_of_the_signature():
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_setting_is_not_given_by_default_and_its_stated_default_is_true(name):
     assert PARAMETERS[name].default is None  # any other value would override a recipe file and --like
-    stated = re.search(r'Default: `"?(.*?)"?`', documented_arguments()[name])
+    stated = re.search(r'Default: `"?(.*?)"?`', documented_arguments(build)[name])
     if stated:
         assert values_in_effect(Recipe.parse({name: stated[1]})) == values_in_effect(Recipe())
     else:

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import re
 import subprocess
 
 import gymnasium
@@ -19,6 +18,7 @@ from roboshard.train.rl import PPOTrainer, RolloutBuffer, load_agent
 from roboshard.train.rl.config import PPOConfig
 from testkit import consoles
 from testkit.support import ROOT, command, metrics, wait_until
+from tests.docstrings import documented_arguments
 
 
 class Doors(gymnasium.Env):
@@ -174,8 +174,7 @@ def test_every_keyword_of_the_trainer_reaches_its_setting():
     ],
 )
 def test_every_public_argument_is_documented(function):
-    args_section = inspect.getdoc(function).partition("Args:\n")[2].partition("\n\n")[0]
-    documented = re.findall(r"^    \**(\w+):", args_section, re.MULTILINE)
+    documented = list(documented_arguments(function))
     assert documented == [name for name in inspect.signature(function).parameters if name != "self"]
 
 

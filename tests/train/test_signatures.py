@@ -11,18 +11,12 @@ from roboshard import Augment, ConfigError, fit, load_policy
 from roboshard.loaders.options import OrderOptions, ReadOptions, ViewOptions
 from roboshard.train.loop import loader_options
 from roboshard.train.loop.config import TrainConfig
+from tests.docstrings import documented_arguments
 
 
 def named_parameters(function):
     parameters = inspect.signature(function).parameters
     return {name: parameter for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD}
-
-
-def documented_arguments(function):
-    """The text under `Args:` for each argument, on one line."""
-    section = inspect.getdoc(function).partition("Args:\n")[2].partition("Returns:")[0]
-    entries = re.findall(r"^    (\w+): (.*(?:\n        .*)*)", section, re.MULTILINE)
-    return {name: " ".join(text.split()) for name, text in entries}
 
 
 def setting_defaults():
@@ -35,7 +29,7 @@ def setting_defaults():
 @pytest.mark.parametrize("function", [fit, load_policy])
 def test_every_argument_is_typed_and_documented(function):
     parameters = named_parameters(function)
-    assert list(documented_arguments(function)) == list(parameters)
+    assert list(documented_arguments(function)) == list(inspect.signature(function).parameters)
     assert [name for name, parameter in parameters.items() if parameter.annotation is parameter.empty] == []
 
 

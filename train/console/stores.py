@@ -13,6 +13,7 @@ from pathlib import Path
 from roboshard.errors import RoboshardError
 from roboshard.store import Store
 from roboshard.store.marks import KINDS, Marks
+from roboshard.store.store import manifest_path
 from roboshard.store.version import Version
 from roboshard.train.console import Json
 from roboshard.train.console.errors import ApiError, error_json
@@ -34,7 +35,7 @@ class StoreCatalog:
     def version(self, name: str, version_id: str) -> Version:
         """Open a version by its full id. Tags and abbreviated ids are not accepted."""
         path = self.folder.find(name)
-        if not _VERSION_ID.fullmatch(version_id) or not (path / f"versions/{version_id}.json").is_file():
+        if not _VERSION_ID.fullmatch(version_id) or not (path / manifest_path(version_id)).is_file():
             raise ApiError(404, "not_found", version_id)
         return _open_version(self.folder, path, version_id)
 

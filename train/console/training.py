@@ -10,6 +10,7 @@ from typing import Any, Literal
 from roboshard.config import settings
 from roboshard.errors import ConfigError
 from roboshard.store import split_reference
+from roboshard.store.store import manifest_path
 from roboshard.train.console import Json
 from roboshard.train.console.errors import ApiError, error_json
 from roboshard.train.console.gpus import read_gpus
@@ -153,7 +154,7 @@ class RunLauncher:
             store_path, version_id = split_reference(ref)
             if "://" in ref or not self.stores.folder.contains(Path(store_path)):
                 raise ApiError(400, "data_elsewhere", ref)
-            if not Path(store_path, f"versions/{version_id}.json").is_file():
+            if not Path(store_path, manifest_path(version_id)).is_file():
                 raise ApiError(409, "data_gone", ref)
         return config
 
