@@ -68,9 +68,8 @@ def merge_into_reads(shard_set: ShardSet, shards: Sequence[Shard], payloads: Pay
     """
     if not len(payloads.offset):
         return []
-    payloads = payloads.take(
-        np.lexsort((payloads.offset, payloads.shard, payloads.read_group))
-    )  # by the last key first
+    order = np.lexsort((payloads.offset, payloads.shard, payloads.read_group))  # by the last key first
+    payloads = payloads.take(order)
     ends = payloads.offset + payloads.length
     gaps_before = np.append(0, payloads.offset[1:] - ends[:-1])
 

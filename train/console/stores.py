@@ -67,7 +67,7 @@ class StoreCatalog:
             store = self.store(name)
             marks = self.marks(name)
             tags = store.tags()
-            versions = [self._describe_version(name, version_id, tags, marks) for version_id in store.ids()]
+            versions = [self._describe_version(name, store, version_id, tags, marks) for version_id in store.ids()]
         except (RoboshardError, OSError) as error:
             return {"name": name, "error": error_json(error), "versions": []}
         versions.sort(key=lambda version: version["created"], reverse=True)
@@ -82,12 +82,12 @@ class StoreCatalog:
             "ready": is_target_reached and not marks.built,  # whether the page should offer a build
         }
 
-    def _describe_version(self, name: str, version_id: str, tags: dict[str, str], marks: Marks) -> Json:
+    def _describe_version(self, name: str, store: Store, version_id: str, tags: dict[str, str], marks: Marks) -> Json:
         """`tags` maps each tag of the store to a version's id. An unreadable version is described by its error."""
         description: Json = {
             "id": version_id,
             "tags": [tag for tag, tagged_id in tags.items() if tagged_id == version_id],
-            "created": self.store(name).provenance(version_id).created,
+            "created": store.provenance(version_id).created,
         }
         try:
             version = self.version(name, version_id)

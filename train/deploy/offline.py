@@ -207,9 +207,11 @@ class Replay:
     def _history(self, episode: Playback, step: int) -> list[Observation]:
         """The earlier steps that the policy looks back on, oldest first, each with its recorded action."""
         latest_first = range(step - self._stride, -1, -self._stride)[: self._controller.history_steps]
+        if not latest_first:
+            return []
+        actions = self.recorded_actions(episode)
         return [
-            self._sensor_values(episode, earlier) | {"action": self.recorded_actions(episode)[earlier]}
-            for earlier in reversed(latest_first)
+            self._sensor_values(episode, earlier) | {"action": actions[earlier]} for earlier in reversed(latest_first)
         ]
 
     def _first_latent_frame(self, episode: Playback, step: int) -> Array:

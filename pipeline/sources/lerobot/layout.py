@@ -44,14 +44,13 @@ class Listing:
 
     def __init__(self, files: Iterable[FileInfo]) -> None:
         self.files = sorted(files, key=lambda file: file.path)
-        # The files that each path may mean. A flattened file is found by its name alone, whichever folder it lies in.
-        self._candidates: dict[str, list[FileInfo]] = {}
+        self._by_path = {_flatten(file.path): file for file in self.files}
+        # A flattened file is also found by its name alone, whichever folder it lies in.
+        self._by_name: dict[str, list[FileInfo]] = {}
         for file in self.files:
             name = file.path.rpartition("/")[2]
             if "__" in name:
-                self._candidates.setdefault(_flatten(name), []).append(file)
-        # A file whose whole path matches takes precedence over those.
-        self._candidates |= {_flatten(file.path): [file] for file in self.files}
+                self._by_name.setdefault(_flatten(name), []).append(file)
 
     def find(self, path: str) -> FileInfo | None:
         """The file that the metadata means by this path, or None if it does not exist.
@@ -59,7 +58,10 @@ class Listing:
         Raises:
             SourceError: If several folders have a flattened file of that name.
         """
-        files = self._candidates.get(_flatten(path), [])
+        flattened = _flatten(path)
+        if flattened in self._by_path:
+            return self._by_path[flattened]
+        files = self._by_name.get(flattened, [])
         if len(files) > 1:
             raise SourceError(
                 f"Both {files[0].path} and {files[1].path} could be the dataset's {path}. "
@@ -70,7 +72,8 @@ class Listing:
     def below(self, folder: str, suffix: str | tuple[str, ...]) -> list[FileInfo]:
         """The files at any depth in a folder whose lower-case names have this suffix, or one of these, in order."""
         prefix = _flatten(folder + "/")
-        paths = sorted(path for path in self._candidates if path.startswith(prefix) and path.lower().endswith(suffix))
+        known = self._by_path.keys() | self._by_name.keys()
+        paths = sorted(path for path in known if path.startswith(prefix) and path.lower().endswith(suffix))
         files = [file for file in map(self.find, paths) if file]
         return list(dict.fromkeys(files))  # a flattened file can match twice: by its name and by its whole path
 
