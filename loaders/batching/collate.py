@@ -15,7 +15,7 @@ from roboshard.errors import ConfigError
 from roboshard.format.npy import Array
 from roboshard.loaders.batching.latents import stack_padded
 from roboshard.loaders.batching.layout import PictureForm
-from roboshard.loaders.batching.transform import NUMERIC_KINDS
+from roboshard.loaders.batching.transform import TENSOR_KINDS
 from roboshard.loaders.lerobot_keys import with_lerobot_keys
 from roboshard.loaders.views.mixture import Mixture
 
@@ -117,7 +117,7 @@ def _collate_transformed(key: str, results: list[dict[str, Any]], batch: Batch, 
     if key not in batch and not all(key in result for result in results):
         raise ConfigError(f"transform returned {key!r} for some samples of a batch, and not for others.")
     values = [result[key] if key in result else batch[key][row] for row, result in enumerate(results)]
-    if not all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in NUMERIC_KINDS for value in values):
+    if not all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in TENSOR_KINDS for value in values):
         return values
     if may_pad:
         return stack_padded(key, values)

@@ -13,7 +13,7 @@ from roboshard.loaders.io.reads import Bytes
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]  # from a sample to the keys to add or replace
 
-NUMERIC_KINDS = "biufc"  # the NumPy dtype kinds that can become tensors: bool, int, unsigned, float and complex
+TENSOR_KINDS = "biufc"  # the NumPy dtype kinds that can become tensors: bool, int, unsigned, float and complex
 
 
 def pickle_transform(transform: Transform) -> bytes:
@@ -68,4 +68,4 @@ def _as_array_if_numeric(value: Any) -> Any:
         array = np.asarray(value)
     except ValueError:  # nested lists of unequal lengths
         return value
-    return array if array.dtype.kind in NUMERIC_KINDS else value
+    return array if array.dtype.kind in TENSOR_KINDS else value

@@ -22,7 +22,7 @@ import obstore
 from roboshard.errors import NotFoundError, RoboshardError
 from roboshard.loaders.io.reads import Bytes, Read, ReadCounts
 from roboshard.store.storage import retry
-from roboshard.store.storage.clients import Patience
+from roboshard.store.storage.clients import Timeouts
 from roboshard.store.storage.remote import RemoteStorage
 
 _BYTES_PER_WEIGHT = 512 << 10  # a download counts as one request for each so many bytes
@@ -73,7 +73,7 @@ class NetworkReader:
     def __init__(self, in_flight: int, deadline: float | None, counts: ReadCounts) -> None:
         self._max_weight = in_flight
         self._deadline = retry.default_deadline() if deadline is None else deadline
-        self._timeouts = Patience(retry.stall_seconds(self._deadline))
+        self._timeouts = Timeouts(retry.stall_seconds(self._deadline))
         self._counts = counts
         self._queue: deque[_Download] = deque()
         self._active: dict[_Download, None] = {}  # an ordered set, oldest first

@@ -28,7 +28,7 @@ _MAX_LAG = 4  # A robot is expected to carry out a command within this many step
 _MIN_CORRELATION = 0.5  # An action must correlate with the state's change by more than this to count as a change.
 _MAX_NAMES_IN_MESSAGE = 8
 
-Doubles = NDArray[np.float64]
+Reals = NDArray[np.float64]
 
 
 def recorded_gripper(view: View) -> tuple[int, float, float] | None:
@@ -136,12 +136,12 @@ class ActionClassifier:
         return None
 
     @cached_property
-    def _correlation_with_state(self) -> Doubles:
+    def _correlation_with_state(self) -> Reals:
         """(A, S): the absolute correlation of each action dimension with each state dimension."""
         return np.abs(_correlations(self._actions, self._states))
 
     @cached_property
-    def _correlation_with_state_change(self) -> Doubles:
+    def _correlation_with_state_change(self) -> Reals:
         """(A, S): the absolute correlation with the state's change, at the lag where it is the highest."""
         by_lag = [_correlations(self._actions, change) for change in self._state_changes]
         return np.asarray(np.abs(by_lag).max(axis=0))
@@ -162,10 +162,10 @@ def _sample_rows(view: View) -> Ints:
     return np.concatenate([start + np.arange(min(length - 1, _MAX_STEPS)) for start, length in spans])
 
 
-def _correlations(first: Doubles, second: Doubles) -> Doubles:
+def _correlations(first: Reals, second: Reals) -> Reals:
     """Correlate each column of (N, a) with each column of (N, b), giving (a, b). A constant column gives 0."""
 
-    def standardize(values: Doubles) -> Doubles:
+    def standardize(values: Reals) -> Reals:
         std = values.std(axis=0)
         return np.asarray((values - values.mean(axis=0)) / np.where(std > 0, std, 1))
 

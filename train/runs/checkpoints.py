@@ -42,9 +42,11 @@ class CheckpointRecord:
     spec: PolicySpec | None = None  # None for a PPO model that was trained from scratch, which is not a `Policy`
     sha256: dict[str, str] = field(default_factory=dict)  # the hash of each other file, by name; `save` fills it in
 
-    # Only imitation sets these fields.
+    # Imitation sets these fields, and PPO fine-tuning copies them.
     strides: list[int] = field(default_factory=list)  # for each dataset, the recorded steps between two actions
     action_kinds: list[str | None] = field(default_factory=list)  # for each dataset, its --action-kind if one was set
+
+    # Only imitation sets these fields.
     loader: dict[str, Any] = field(default_factory=dict)  # the training loader's `state_dict()`
     random: dict[str, int] = field(default_factory=dict)  # "seed", and "samples": how many were drawn so far
     window: dict[str, Any] = field(default_factory=dict)  # the trainer's `MetricSums` since the last line of metrics

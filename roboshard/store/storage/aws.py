@@ -15,7 +15,7 @@ from obstore.store import S3Store
 
 from roboshard.errors import ConfigError
 from roboshard.store.storage.buckets import Bucket, first_env, is_truthy
-from roboshard.store.storage.clients import Patience
+from roboshard.store.storage.clients import Timeouts
 from roboshard.store.storage.retry import KeysError
 
 # How long obstore may reuse credentials. botocore renews temporary ones at least ten minutes before they expire.
@@ -78,7 +78,7 @@ class AwsAccount:
             # obstore wants the bucket's name in the host and botocore adds it itself, so it is kept without the name.
             self._endpoint = self._endpoint.replace(f"://{bucket.name}.", "://")
 
-    def obstore_client(self, prefix: str, region: str, timeouts: Patience) -> S3Store:
+    def obstore_client(self, prefix: str, region: str, timeouts: Timeouts) -> S3Store:
         """Make an obstore client for the objects below `prefix`."""
         domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
         endpoint = self._endpoint or f"https://s3.{region}.{domain}"

@@ -22,7 +22,7 @@ _BACKOFF = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(se
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """How long a client waits for a server.
 
     Attributes:
@@ -53,12 +53,12 @@ class Patience:
         return {"client_options": client_options, "retry_config": retry_config}
 
 
-def web_client(url: str, timeouts: Patience) -> HTTPStore:
+def web_client(url: str, timeouts: Timeouts) -> HTTPStore:
     """Make a client for the files below an http:// or https:// URL."""
     return HTTPStore(url, **timeouts.options(url))
 
 
-def google_client(bucket: Bucket, prefix: str, timeouts: Patience) -> GCSStore:
+def google_client(bucket: Bucket, prefix: str, timeouts: Timeouts) -> GCSStore:
     """Make a client for the objects below `prefix` in a gs:// bucket."""
     endpoint = bucket.endpoint or first_env("GOOGLE_BASE_URL")
     settings = {"base_url": endpoint, "application_credentials": bucket.key_file, "skip_signature": bucket.is_anonymous}
@@ -68,7 +68,7 @@ def google_client(bucket: Bucket, prefix: str, timeouts: Patience) -> GCSStore:
     return GCSStore(bucket.name, prefix=prefix or None, **_without_empty(settings), **timeouts.options(endpoint))
 
 
-def azure_client(bucket: Bucket, prefix: str, timeouts: Patience) -> AzureStore:
+def azure_client(bucket: Bucket, prefix: str, timeouts: Timeouts) -> AzureStore:
     """Make a client for the objects below `prefix` in an az:// container."""
     endpoint = bucket.endpoint or first_env("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")
     settings = {"endpoint": endpoint, "account_name": bucket.account, "skip_signature": bucket.is_anonymous}

@@ -20,7 +20,7 @@ from roboshard.errors import ConfigError, NotFoundError, StorageError, StoreErro
 from roboshard.store.storage import retry
 from roboshard.store.storage.base import BLOCK_BYTES, Draft, FileInfo, Storage, changed, is_hidden
 from roboshard.store.storage.buckets import bucket_of
-from roboshard.store.storage.clients import Client, Patience, azure_client, google_client, web_client
+from roboshard.store.storage.clients import Client, Timeouts, azure_client, google_client, web_client
 from roboshard.store.storage.ranges import RangeReader
 from roboshard.store.storage.saved_reads import SavedReads
 
@@ -58,7 +58,7 @@ class RemoteStorage(Storage):
         self.deadline = retry.default_deadline()
         bucket_and_prefix = self.location.partition("://")[2]
         self._prefix = bucket_and_prefix.partition("/")[2].strip("/")
-        self._clients: dict[Patience, Client] = {}
+        self._clients: dict[Timeouts, Client] = {}
         self._saved_reads: SavedReads | None = None
 
         self._uses_credentials = False
@@ -81,17 +81,17 @@ class RemoteStorage(Storage):
     @property
     def client(self) -> Client:
         """The obstore client for ordinary requests. It does not retry them."""
-        return self.client_with(Patience(retry.stall_seconds(self.deadline)))
+        return self.client_with(Timeouts(retry.stall_seconds(self.deadline)))
 
-    def client_with(self, patience: Patience) -> Client:
+    def client_with(self, timeouts: Timeouts) -> Client:
         """Return an obstore client with these timeouts, which is made on first use."""
         clients = self._clients  # another thread may replace the attribute meanwhile
-        if patience not in clients:
+        if timeouts not in clients:
             with self._reporting_connect_errors():
-                clients[patience] = self._connect(patience)
-        return clients[patience]
+                clients[timeouts] = self._connect(timeouts)
+        return clients[timeouts]
 
-    def _connect(self, timeouts: Patience) -> Client:
+    def _connect(self, timeouts: Timeouts) -> Client:
         return web_client(self.location, timeouts)
 
     @contextlib.contextmanager
@@ -187,7 +187,7 @@ class RemoteStorage(Storage):
 
     def _list(self, folder: str) -> Iterator[FileInfo]:
         """Yield the files below a folder, hidden ones included."""
-        retrying_each_page = Patience(retry.stall_seconds(self.deadline), retry_for=self.deadline)
+        retrying_each_page = Timeouts(retry.stall_seconds(self.deadline), retry_for=self.deadline)
         listing = self._request(folder, lambda: self.client_with(retrying_each_page).list(folder or None).collect())
         for metadata in listing:
             yield _file_info(metadata["path"], metadata)
@@ -275,7 +275,7 @@ class RemoteStorage(Storage):
 
     def _upload_large(self, path: str, file: IO[bytes], size: int) -> None:
         """Upload in parts. The object appears only when its last part is in, so a killed upload publishes nothing."""
-        retrying_each_part = Patience(_PART_SECONDS, retry_for=self.deadline)
+        retrying_each_part = Timeouts(_PART_SECONDS, retry_for=self.deadline)
         self.client_with(retrying_each_part).put(path, file, chunk_size=_PART_BYTES, max_concurrency=PARALLEL_PARTS)
 
     def swap(self, path: str, expected: Callable[[bytes | None], bool], data: bytes) -> bool:
@@ -323,12 +323,12 @@ class BucketStorage(RemoteStorage):
 class GoogleStorage(BucketStorage):
     """The files below a gs:// URL."""
 
-    def _connect(self, timeouts: Patience) -> Client:
+    def _connect(self, timeouts: Timeouts) -> Client:
         return google_client(self._bucket, self._prefix, timeouts)
 
 
 class AzureStorage(BucketStorage):
     """The files below an az:// URL."""
 
-    def _connect(self, timeouts: Patience) -> Client:
+    def _connect(self, timeouts: Timeouts) -> Client:
         return azure_client(self._bucket, self._prefix, timeouts)

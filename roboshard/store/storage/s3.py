@@ -20,7 +20,7 @@ from roboshard.store.storage import retry
 from roboshard.store.storage.aws import account_for, forget_accounts
 from roboshard.store.storage.base import FileInfo
 from roboshard.store.storage.buckets import first_env
-from roboshard.store.storage.clients import Client, Patience
+from roboshard.store.storage.clients import Client, Timeouts
 from roboshard.store.storage.remote import PARALLEL_PARTS, BucketStorage
 
 _PART_BYTES = 16 << 20
@@ -56,7 +56,7 @@ class S3Storage(BucketStorage):
     def _region(self) -> str:
         return self._discovered_region or account_for(self._bucket).region or "us-east-1"
 
-    def _connect(self, timeouts: Patience) -> Client:
+    def _connect(self, timeouts: Timeouts) -> Client:
         return account_for(self._bucket).obstore_client(self._prefix, self._region, timeouts)
 
     def _forget_credentials(self) -> None:
