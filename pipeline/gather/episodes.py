@@ -188,7 +188,7 @@ class _Merger:
         if source.episodes and source.episodes[0].number < first_new:
             first_new = source.episodes[0].number
         added = Origins.of_episodes((number, origin) for number, origin in source.origins() if number >= first_new)
-        self._origins = Origins([*self._origins.spans, *added.spans])
+        self._origins = Origins([*self._origins.before(first_new).spans, *added.spans])
 
     def _check_can_go_on(self, good_count: int, faults: Faults) -> None:
         if self._refused_duplicates:

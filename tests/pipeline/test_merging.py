@@ -72,6 +72,15 @@ def test_where_an_episode_is_from_is_shown(merged, week, run, tmp_path):
     assert Origins.of_version(load_version(subset)).find(7) == (str(week[2]), 1)
 
 
+def test_an_appended_episode_is_shown_with_its_own_source_alone(run, tmp_path, store):
+    first = Recording(tmp_path / "first")
+    second = Recording(tmp_path / "second")
+    build(first, store, episodes="0:2")
+    build(second, store, episodes="2:", append_to=store)
+    shown = re.findall(r"(\d+:\d+) from (\S+)", run("info", store)[1])
+    assert shown == [("0:2", str(first.root)), ("2:4", str(second.root))]
+
+
 def test_a_bad_episode_is_named_with_its_folder_and_its_number_there(week, tmp_path, store, caplog):
     broken = Day(tmp_path / "broken", 4, version=2)
     broken.data(1).write_bytes(b"")
